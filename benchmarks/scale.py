@@ -3,22 +3,23 @@
 It is scaled down: a partition takes 50 writes a second here, not 1,000. There is no aggregator.
 """
 
-import heapq
-import itertools
 import random
 from collections import Counter
 
 from shardgate import Limit
 from shardgate.admin import buckets, entities, policies, table_setup
 from shardgate.admin.context import AdminContext
-from shardgate.engine.context import Memory
 from shardgate.engine.engine import Engine
 from shardgate.engine.request import make_request
 from shardgate.engine.settings import Settings
 from shardgate.local import in_process
 from shardgate.policy.documents import Scope
-from shardgate.runtime.scheduler import Scheduler
-from shardgate_core.effects import error_reply
+from shardgate.runtime.connection import Connection
+from shardgate_core.replies import error_reply
+from shardgate_core.scheduler import Scheduler
+from shardgate_core.state import Writer
+from shardgate_core.table import Environment
+from shardgate_core.timers import TimerQueue
 
 from . import billing
 from .meter import DELAY_SECONDS
@@ -27,15 +28,17 @@ KEY_CAP = 50
 CLIENTS = 200
 SECONDS = 30
 START = 2_051_222_400  # far enough ahead that the emulator finds nothing past its TTL
+CONNECTION = Connection("scale", Settings.timeout)
 
 
-class VirtualTime(Scheduler):
+class VirtualTime:
+    """The timers and the transport of every process."""
+
     def __init__(self):
-        super().__init__()
         self.now = 0.0
         self.writes, self.throttles = Counter(), Counter()  # by second
         self._caps = billing.KeyCaps(KEY_CAP)
-        self._timers, self._order = [], itertools.count()
+        self._timers = TimerQueue(self.monotonic)
 
     def monotonic(self):
         return self.now
@@ -43,20 +46,16 @@ class VirtualTime(Scheduler):
     def finish(self, flow=None):
         results = []
         if flow:
-            self.start(flow, results.append)
-        while self._timers:
-            due, _, pending = heapq.heappop(self._timers)
-            for callback in pending[:]:
-                self.now = due
-                callback()
+            Scheduler(self, self, CONNECTION.most_calls).start(flow, results.append)
+        while (seconds := self._timers.seconds_to_next()) is not None:
+            self.now += max(seconds, 1e-9)
+            self._timers.run_due()
         return results
 
-    def _call_later(self, seconds, callback):
-        pending = [callback]
-        heapq.heappush(self._timers, (self.now + max(seconds, 1e-6), next(self._order), pending))
-        return pending.clear
+    def call_later(self, seconds, callback):
+        return self._timers.call_later(max(seconds, 1e-6), callback)
 
-    def _send(self, call, deliver):
+    def send(self, call, deliver):
         def arrive():
             self.writes[int(self.now)] += call.operation in billing.WRITES
             if self._caps.throttles(call.operation, call.params, self.now):
@@ -64,19 +63,25 @@ class VirtualTime(Scheduler):
                 reply = error_reply(400, "ThrottlingException", "", billing.THROTTLED)
             else:
                 reply = in_process.perform(call)
-            self._call_later(DELAY_SECONDS / 2, lambda: deliver(reply))
+            self.call_later(DELAY_SECONDS / 2, lambda: deliver(reply))
 
-        self._call_later(DELAY_SECONDS / 2, arrive)
+        self.call_later(DELAY_SECONDS / 2, arrive)
 
 
 def run():
     world, rng = VirtualTime(), random.Random(1)
     settings = Settings(wcu_per_second=KEY_CAP)
 
-    def memory():
-        return Memory("scale", settings, 1.2, lambda: START + world.now, world.monotonic, rng)
+    def new_env():
+        timing = lambda: START + world.now, world.monotonic, CONNECTION.attempt_seconds
+        return Environment("scale", Writer.CLIENT, *timing, rng)
 
-    admin = AdminContext(memory().env, "default", "bench", 60)
+    def new_client():
+        engine = Engine(new_env(), settings)
+        on_reply = engine.context.breaker.on_reply
+        return engine, Scheduler(world, world, CONNECTION.most_calls, on_reply)
+
+    admin = AdminContext(new_env(), "default", "bench", 60)
     world.finish(table_setup.create_table(admin))
     limits = (Limit.per_minute("rpm", 10**7),)
     world.finish(
@@ -85,13 +90,13 @@ def run():
     world.finish(entities.create(admin, entities.Entity("org")))
     for number in range(CLIENTS):
         world.finish(entities.create(admin, entities.Entity(f"key-{number}", "org", True)))
-    engines, origin = [Engine(memory()) for _ in range(CLIENTS)], int(world.now) + 1
+    clients, origin = [new_client() for _ in range(CLIENTS)], int(world.now) + 1
     results = {"hot": [], "quiet": []}
 
     def arrivals(kind, per_second):
         at = 0.0
         while (at := at + rng.expovariate(per_second)) < SECONDS:
-            world._call_later(origin + at - world.now, lambda at=at: arrive(kind, at))
+            world.call_later(origin + at - world.now, lambda at=at: arrive(kind, at))
 
     def arrive(kind, at):
         number = rng.randrange(CLIENTS)
@@ -100,7 +105,11 @@ def run():
         def done(result):
             results[kind].append((at, world.now - origin - at, isinstance(result, Exception)))
 
-        world.start(engines[number].acquire(request), done)
+        def acquire(engine, start):
+            return engine.begin(request, start) or (yield from engine.acquire(request))
+
+        engine, scheduler = clients[number]
+        scheduler.start(acquire(engine, scheduler.start), done)
 
     arrivals("hot", 20 * KEY_CAP)
     arrivals("quiet", 5)

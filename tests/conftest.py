@@ -33,9 +33,10 @@ def pytest_collection_modifyitems(items):
 
 
 def _world(variant):
+    """On moto, calls go through the SDK with a session of the client's kind; else, directly."""
     kind, backend = variant.split("-")
     wire = Wire(BACKENDS[backend])
-    world = World(wire, kind)
+    world = World(wire, kind, through_sdk=backend == "moto")
     yield world
     world.close()
     wire.close()

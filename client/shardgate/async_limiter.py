@@ -1,24 +1,21 @@
 """The asyncio limiter."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import Coroutine, Generator, Iterable, Mapping
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Final, Self
 
-from shardgate_core.effects import Flow
-
-from .base_limiter import BaseLimiter
-from .engine.engine import Engine
-from .engine.request import Request, make_ask, make_request
-from .lease import AsyncLease
+from .base_limiter import BaseLimiter, Started
+from .engine.request import Grant, Request, make_ask, make_request
+from .errors import RateLimitExceeded
+from .lease import AsyncLease, Operation
 from .limits.limit import Limit
-from .runtime.aio import LoopScheduler, make_session
+from .runtime.interface import NoAnswer
 from .status import Status
 from .validation import check_flag, check_resource
 
-T = TypeVar("T")
+_LONGEST_TURN_SECONDS: Final = 0.001
 
 
 class _Acquiring(Coroutine[Any, Any, AsyncLease]):
@@ -52,6 +49,8 @@ class _Acquiring(Coroutine[Any, Any, AsyncLease]):
 class AsyncRateLimiter(BaseLimiter):
     """`RateLimiter`, awaited. One instance serves any number of event loops, threads and forks."""
 
+    _yielded_at = 0.0
+
     def acquire(
         self,
         entity_id: str,
@@ -72,12 +71,16 @@ class AsyncRateLimiter(BaseLimiter):
     ) -> Status:
         """What `acquire` would find, at every level. Spends nothing."""
         ask = make_ask(entity_id, (check_resource(resource),), limits)
-        return await self._run(lambda engine: engine.peek(ask))
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            flow = engine.peek(ask, self._backend.monotonic())
+            return await runtime.run_async(flow, self._settings.timeout)
 
     async def close(self) -> None:
-        """Return prepaid tokens, finish writes in flight, and close this loop's connections."""
-        await self._run(Engine.drain)
-        await self._runtime()[0].close()
+        """Return prepaid tokens, finish writes in flight, and drop idle connections."""
+        started = self._in_process.get()
+        with self._if_unanswered(raises=False):
+            await started.runtime.finish_async(started.close(), self._settings.timeout)
 
     async def __aenter__(self) -> Self:
         return self
@@ -86,34 +89,33 @@ class AsyncRateLimiter(BaseLimiter):
         await self.close()
 
     async def _acquire(self, request: Request, refund_on_error: bool) -> AsyncLease:
-        started = time.monotonic()
-        scheduler, engine = self._runtime()
+        runtime, engine = started = self._in_process.get()
         try:
-            grant = await scheduler.run(engine.acquire(request), lambda: engine.abandon(request))
-        except Exception as error:
-            self._report(request, started, error)
+            try:
+                grant = await self._begin(started, request) or await runtime.run_async(
+                    engine.acquire(request), request.wait_seconds + self._settings.timeout
+                )
+            except NoAnswer as error:
+                grant = started.answer_alone(request, error)
+            self._report(request, None)
+            return AsyncLease(grant, refund_on_error, self._change_lease)
+        except BaseException as error:
+            self._end_without_lease(started, request, error)
             raise
-        self._report(request, started, None)
-        return AsyncLease(grant, refund_on_error, self._run)
 
-    def _start(self) -> None:
-        self._session = make_session(self._connection)
-        self._lock = threading.Lock()  # over the memory, which loops in other threads share
-        self._memory = self._new_memory(time.monotonic)
-        self._loops: dict[asyncio.AbstractEventLoop, tuple[LoopScheduler, Engine]] = {}
+    async def _begin(self, started: Started, request: Request) -> Grant | None:
+        """A loop over answers that need no waiting must not starve other tasks."""
+        try:
+            grant = started.engine.begin(request, started.runtime.start)
+        except RateLimitExceeded:
+            await asyncio.sleep(0)
+            raise
+        if grant and time.monotonic() - self._yielded_at > _LONGEST_TURN_SECONDS:
+            await asyncio.sleep(0)
+            self._yielded_at = time.monotonic()
+        return grant
 
-    def _runtime(self) -> tuple[LoopScheduler, Engine]:
-        self._restart_if_forked()
-        loop = asyncio.get_running_loop()
-        if loop not in self._loops:
-            with self._lock:
-                running = {
-                    other: kept for other, kept in self._loops.items() if not other.is_closed()
-                }
-                scheduler = LoopScheduler(self._connection, self._session, self._lock)
-                self._loops = running | {loop: (scheduler, Engine(self._memory))}
-        return self._loops[loop]
-
-    async def _run(self, operation: Callable[[Engine], Flow[T]]) -> T:
-        scheduler, engine = self._runtime()
-        return await scheduler.run(operation(engine))
+    async def _change_lease(self, operation: Operation) -> None:
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=self._settings.on_unavailable == "block"):
+            await runtime.finish_async(operation(engine), self._settings.timeout)

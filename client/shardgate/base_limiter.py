@@ -1,21 +1,24 @@
-"""What the blocking and the asyncio limiter share: options, memory and the event hook."""
+"""What the blocking and the asyncio limiter share: all but how a caller waits."""
 
 import logging
-import os
-import random
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Final
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Final, NamedTuple
 
-from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.effects import Flow
+from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.state import Writer
+from shardgate_core.table import Environment
 
-from .engine.context import Memory
-from .engine.request import Request
+from .engine.engine import Engine
+from .engine.request import Grant, Request
 from .engine.settings import DEFAULT_WCU_PER_SECOND, OnUnavailable, Settings
 from .errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
 from .events import Decision, Event
-from .runtime.connection import Connection
+from .runtime.connection import Connection, TransportName
+from .runtime.interface import Backend, NoAnswer, Runtime
+from .runtime.process import PerProcess
 
 logger = logging.getLogger("shardgate")
 
@@ -28,7 +31,26 @@ _DECISIONS: Final[dict[type, Decision]] = {
 }
 
 
-class BaseLimiter(ABC):
+class Started(NamedTuple):
+    """All of a limiter that belongs to one process. A forked child shares none of it."""
+
+    runtime: Runtime
+    engine: Engine
+
+    def close(self) -> Flow[None]:
+        yield from self.engine.drain()
+        self.runtime.close()
+
+    def abandon(self, request: Request) -> None:
+        request.abandoned = True
+        self.runtime.start(self.engine.abandon(request))
+
+    def answer_alone(self, request: Request, error: NoAnswer) -> Grant:
+        self.abandon(request)
+        return self.engine.answer_alone(request, RateLimiterUnavailable(str(error)))
+
+
+class BaseLimiter:
     def __init__(
         self,
         table_name: str,
@@ -47,10 +69,11 @@ class BaseLimiter(ABC):
         prepay_seconds: float = 0,
         clock: Callable[[], float] = time.time,
         on_event: Callable[[Event], object] | None = None,
+        transport: TransportName | Backend = "auto",
     ) -> None:
         if not callable(clock) or not (on_event is None or callable(on_event)):
             raise TypeError("clock and on_event must be functions")
-        self._connection = Connection(table_name, endpoint_url, region, session, timeout)
+        self._connection = Connection(table_name, timeout, endpoint_url, region, session, transport)
         self._settings = Settings(
             namespace=namespace,
             timeout=timeout,
@@ -64,26 +87,31 @@ class BaseLimiter(ABC):
         )
         self._clock = clock
         self._on_event = on_event
-        self._pid = os.getpid()
-        self._start()
+        self._backend = self._connection.open()
+        self._in_process = PerProcess(self._start, lambda started: started.runtime.is_broken)
 
-    @abstractmethod
-    def _start(self) -> None:
-        """Make everything that belongs to one process."""
+    def _start(self) -> Started:
+        connection, backend = self._connection, self._backend
+        timing = self._clock, backend.monotonic, connection.attempt_seconds
+        engine = Engine(Environment(connection.table_name, Writer.CLIENT, *timing), self._settings)
+        runtime = backend.new_runtime(connection.most_calls, engine.context.breaker.on_reply)
+        return Started(runtime, engine)
 
-    def _restart_if_forked(self) -> None:
-        """A child shares nothing: the parent's locks may be held, and its tokens are its own."""
-        if self._pid != os.getpid():
-            self._start()
-            self._pid = os.getpid()
+    @contextmanager
+    def _if_unanswered(self, *, raises: bool) -> Iterator[None]:
+        try:
+            yield
+        except NoAnswer as error:
+            if raises:
+                raise RateLimiterUnavailable(str(error)) from None
 
-    def _new_memory(self, monotonic: Callable[[], float]) -> Memory:
-        table_name, attempt_seconds = self._connection.table_name, self._connection.attempt_seconds
-        return Memory(
-            table_name, self._settings, attempt_seconds, self._clock, monotonic, random.Random()
-        )
+    def _end_without_lease(self, started: Started, request: Request, error: BaseException) -> None:
+        if not isinstance(error, ShardgateError):  # the caller was interrupted, or cancelled
+            started.abandon(request)
+        if isinstance(error, Exception):
+            self._report(request, error)
 
-    def _report(self, request: Request, started: float, error: Exception | None) -> None:
+    def _report(self, request: Request, error: Exception | None) -> None:
         """Called in the caller's own thread or task, once the decision is final."""
         if self._on_event is None and not logger.isEnabledFor(logging.DEBUG):
             return
@@ -94,7 +122,7 @@ class BaseLimiter(ABC):
             decision=_DECISIONS.get(type(error), "error"),
             route=trace.route,
             calls=trace.calls,
-            latency_seconds=time.monotonic() - started,
+            latency_seconds=self._backend.monotonic() - request.arrived,
             degraded=trace.degraded,
             shards_doubled_to=trace.shards_doubled_to,
         )

@@ -1,21 +1,15 @@
 """The blocking limiter."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Self, TypeVar
-
-from shardgate_core.effects import Flow
+from collections.abc import Iterable, Mapping
+from typing import Self
 
 from .base_limiter import BaseLimiter
-from .engine.engine import Engine
 from .engine.request import make_ask, make_request
-from .lease import Lease
+from .lease import Lease, Operation
 from .limits.limit import Limit
-from .runtime.threads import ThreadScheduler
+from .runtime.interface import NoAnswer
 from .status import Status
 from .validation import check_flag, check_resource
-
-T = TypeVar("T")
 
 
 class RateLimiter(BaseLimiter):
@@ -40,27 +34,34 @@ class RateLimiter(BaseLimiter):
         """
         request = make_request(entity_id, resource, consume, limits, also, wait)
         check_flag("refund_on_error", refund_on_error)
-        started = time.monotonic()
-        scheduler, engine = self._runtime()
+        runtime, engine = started = self._in_process.get()
         try:
-            grant = scheduler.run(engine.acquire(request), lambda: engine.abandon(request))
-        except Exception as error:
-            self._report(request, started, error)
+            try:
+                grant = engine.begin(request, runtime.start) or runtime.run(
+                    engine.acquire(request), request.wait_seconds + self._settings.timeout
+                )
+            except NoAnswer as error:
+                grant = started.answer_alone(request, error)
+            self._report(request, None)
+            return Lease(grant, refund_on_error, self._change_lease)
+        except BaseException as error:
+            self._end_without_lease(started, request, error)
             raise
-        self._report(request, started, None)
-        return Lease(grant, refund_on_error, self._run)
 
     def peek(
         self, entity_id: str, resource: str, *, limits: Iterable[Limit] | None = None
     ) -> Status:
         """What `acquire` would find, at every level. Spends nothing."""
         ask = make_ask(entity_id, (check_resource(resource),), limits)
-        return self._run(lambda engine: engine.peek(ask))
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            return runtime.run(engine.peek(ask, self._backend.monotonic()), self._settings.timeout)
 
     def close(self) -> None:
         """Return prepaid tokens, finish writes in flight, and drop idle connections."""
-        self._run(Engine.drain)
-        self._runtime()[0].close()
+        started = self._in_process.get()
+        with self._if_unanswered(raises=False):
+            started.runtime.finish(started.close(), self._settings.timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -68,14 +69,7 @@ class RateLimiter(BaseLimiter):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _start(self) -> None:
-        scheduler = ThreadScheduler(self._connection)
-        self._started = scheduler, Engine(self._new_memory(scheduler.monotonic))
-
-    def _runtime(self) -> tuple[ThreadScheduler, Engine]:
-        self._restart_if_forked()
-        return self._started
-
-    def _run(self, operation: Callable[[Engine], Flow[T]]) -> T:
-        scheduler, engine = self._runtime()
-        return scheduler.run(operation(engine))
+    def _change_lease(self, operation: Operation) -> None:
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=self._settings.on_unavailable == "block"):
+            runtime.finish(operation(engine), self._settings.timeout)

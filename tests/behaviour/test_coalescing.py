@@ -15,14 +15,8 @@ ONE = {"n": 1}
 def queued(limiter):
     """How many orders wait behind a write."""
     target = getattr(limiter, "target", limiter)
-    engines = (
-        [target._started[1]]
-        if hasattr(target, "_started")
-        else [e for _, e in target._loops.values()]
-    )
-    return sum(
-        len(orders) for engine in engines for orders in engine.context.lanes._debits.values()
-    )
+    lanes = target._in_process.get().engine.context.lanes
+    return sum(len(orders) for orders in list(lanes._debits.values()))
 
 
 def behind_a_write(world, actions, entity="e"):

@@ -14,7 +14,7 @@ from shardgate.local.emulator import Emulator
 ROOT = Path(__file__).parents[2]
 
 ACQUIRE = """
-import sys
+import asyncio, sys
 import shardgate, shardgate.asgi, shardgate.testing, shardgate.wsgi
 from shardgate import Admin, Limit, RateLimiter, RateLimitExceeded
 
@@ -25,7 +25,7 @@ admin.set_limits([Limit.quota("n", 1, reset="30d", tz="Europe/Paris")])
 limiter = RateLimiter("plain", timeout=60)
 print(limiter.acquire("e", "r", {"n": 1}).consumed)
 try:
-    limiter.acquire("e", "r", {"n": 1})
+    asyncio.run(shardgate.AsyncRateLimiter("plain", timeout=60).acquire("e", "r", {"n": 1}))
 except RateLimitExceeded:
     print("refused")
 """
@@ -65,7 +65,6 @@ def test_it_imports_and_acquires(home):
 
 def test_each_missing_extra_is_named(home):
     needs = {
-        "async": "import shardgate; shardgate.AsyncRateLimiter('plain')",
         "aggregator": "import shardgate_aggregator.handler",
         "cdk": "import shardgate_infra",
         "local": "import shardgate.testing; shardgate.testing.Sandbox()",

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardgate_core import codec, writes
-from shardgate_core.effects import Call, Outcome
+from shardgate_core.effects import Call
 from shardgate_core.keys import BucketKey
+from shardgate_core.replies import Outcome
 from shardgate_core.state import DESCENDANTS_USE, OWN_USE, Charge, LimitState, Rule
 from tests.properties.strategies import START_MS, ids, millitokens, seeded, shard_with
 from tests.simulator.store import Store, item_bytes

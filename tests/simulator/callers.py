@@ -5,12 +5,13 @@ from functools import partial
 from itertools import islice
 
 from shardgate.engine import adjustment
-from shardgate.engine.context import Memory
 from shardgate.engine.engine import Engine
 from shardgate.engine.request import make_ask, make_request
 from shardgate.engine.settings import Settings
 from shardgate.errors import RateLimitExceeded
 from shardgate.runtime.connection import Connection
+from shardgate_core.state import Writer
+from shardgate_core.table import Environment
 from tests.simulator.oracle.calls import Claim
 from tests.simulator.process import Process
 from tests.simulator.scenario import INLINE, OTHER_RESOURCE, RESOURCE
@@ -19,7 +20,8 @@ from tests.simulator.scenario import INLINE, OTHER_RESOURCE, RESOURCE
 class Client(Process):
     def __init__(self, world, name):
         scenario = world.scenario
-        super().__init__(world, name, scenario.timeout_seconds)
+        connection = Connection(world.store.name, scenario.timeout_seconds)
+        super().__init__(world, name, scenario.timeout_seconds, connection.most_calls)
         settings = Settings(
             timeout=scenario.timeout_seconds,
             config_cache_ttl=scenario.config_cache_ttl,
@@ -28,13 +30,16 @@ class Client(Process):
             wcu_per_second=scenario.wcu_per_second,
             prepay_seconds=scenario.prepay_seconds,
         )
-        connection = Connection(world.store.name, None, None, None, settings.timeout)
-        timing = connection.attempt_seconds, self.clock, self.monotonic
-        self.engine = Engine(Memory(world.store.name, settings, *timing, self.rng))
+        timing = self.clock, self.monotonic, connection.attempt_seconds
+        env = Environment(world.store.name, Writer.CLIENT, *timing, self.rng)
+        self.engine = Engine(env, settings)
         self._oracle = world.oracle.calls
         self._calls = deque()  # oldest first
         self._adjustments = []
         self._thawing = []  # work that goes on with the next caller, as in a Lambda
+
+    def on_reply(self, reply):
+        self.engine.context.breaker.on_reply(reply)
 
     def claims(self):
         return (*islice(self._calls, 1), *self._adjustments)
@@ -46,7 +51,7 @@ class Client(Process):
             self._later(rng.random() * scenario.latency_ms / 1000, self._thawing.pop())
         if rng.random() < 0.02:
             ask = make_ask(entity_id, (RESOURCE,), self._inline(entity_id))
-            self._run("peek", self.engine.peek(ask), self._claim(entity_id, {}))
+            self._run("peek", self.engine.peek(ask, self.monotonic()), self._claim(entity_id, {}))
             return
         resources = [RESOURCE, OTHER_RESOURCE][: 1 + (rng.random() < scenario.also_rate)]
         demand = {resource: self._draw_amounts() for resource in resources}
@@ -125,7 +130,10 @@ class Client(Process):
 
         if rng.random() < scenario.cancel_rate:
             self._later(rng.random() * scenario.latency_ms / 500, cancel)
-        self._run("acquire", self.engine.acquire(request), claim, then)
+        self._run("acquire", self._acquiring(request), claim, then)
+
+    def _acquiring(self, request):
+        return self.engine.begin(request, self.start) or (yield from self.engine.acquire(request))
 
     def _plan_follow_up(self, lease, grant):
         rng, scenario = self.rng, self._world.scenario

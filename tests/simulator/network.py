@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardgate_core.effects import Outcome, Reply
+from shardgate_core.replies import Outcome, Reply
 from tests.simulator.scenario import REPLICA_LAG_MS
 from tests.simulator.store import key_of, written_keys
 

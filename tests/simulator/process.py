@@ -3,13 +3,15 @@
 import math
 import random
 
-from shardgate.runtime.scheduler import Scheduler
+from shardgate_core.scheduler import Scheduler
 from tests.simulator.timeline import EPOCH_SECONDS
 
 
-class Process(Scheduler):
-    def __init__(self, world, name, timeout_seconds):
-        super().__init__()
+class Process:
+    """The timers and the transport of its scheduler."""
+
+    def __init__(self, world, name, timeout_seconds, most_calls=16):
+        self.start = Scheduler(self, self, most_calls, self.on_reply).start
         self.name = name
         self.timeout_ms = timeout_seconds * 1000
         self.rng = random.Random(world.rng.getrandbits(64))
@@ -30,6 +32,9 @@ class Process(Scheduler):
     def claims(self):
         """The adjustments, and the oldest other call, that a write sent now may be serving."""
         return ()
+
+    def on_reply(self, reply):
+        pass
 
     def when_running(self, callback):
         if self._missed is not None:
@@ -56,9 +61,20 @@ class Process(Scheduler):
         for callback in missed:
             self.when_running(callback)
 
-    def _send(self, call, deliver):
+    def send(self, call, deliver):
         self._world.network.send(self, call, deliver)
 
-    def _call_later(self, seconds, callback):
+    def call_later(self, seconds, callback):
+        pending = [callback]  # it can be cancelled even after it has come due during a pause
+
+        def fire():
+            if pending:
+                pending.pop()()
+
+        def cancel():
+            pending.clear()
+            cancel_event()
+
         # Real timers are never early. Without the microsecond, rounding could make these so.
-        return self._timeline.after(seconds + 1e-6, lambda: self.when_running(callback))
+        cancel_event = self._timeline.after(seconds + 1e-6, lambda: self.when_running(fire))
+        return cancel

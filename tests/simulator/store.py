@@ -9,7 +9,8 @@ from unittest.mock import patch
 
 from shardgate.local.in_process import perform
 from shardgate_core import codec
-from shardgate_core.effects import Call, Outcome, Reply
+from shardgate_core.effects import Call
+from shardgate_core.replies import Outcome, Reply
 from shardgate_core.schema import table_definition
 
 _ministack = importlib.import_module("ministack.services.dynamodb")

@@ -85,8 +85,8 @@ def background_loop():
 
 
 class World:
-    def __init__(self, wire, kind):
-        self.wire, self.kind = wire, kind
+    def __init__(self, wire, kind, through_sdk=False):
+        self.wire, self.kind, self._through_sdk = wire, kind, through_sdk
         self.table = f"test-{uuid.uuid4().hex}"
         self.clock = Clock()
         self._limiters = []
@@ -94,7 +94,8 @@ class World:
         self.admin.create_table()
 
     def options(self, kind="sync", **options):
-        connection = {"endpoint_url": self.wire.url, "session": shared_session(kind)}
+        session = shared_session(kind) if self._through_sdk else None
+        connection = {"endpoint_url": self.wire.url, "session": session}
         return {**connection, "clock": self.clock, "timeout": 20} | options
 
     def new_admin(self, **options):

@@ -1,7 +1,6 @@
 """`Admin`: checks arguments, and runs the administrative flows."""
 
 import getpass
-import os
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,6 +8,7 @@ from datetime import datetime
 from typing import Any, TypeVar, get_args
 
 from shardgate_core.effects import Flow
+from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.keys import ALL_RESOURCES, BucketKey, check_namespace
 from shardgate_core.state import HOUR_MS, MAX_SHARD_COUNT, Writer
 from shardgate_core.table import Environment
@@ -16,8 +16,9 @@ from shardgate_core.table import Environment
 from ..limits.limit import Limit, check_limits
 from ..limits.periods import check_zone
 from ..policy.documents import Level, Scope
-from ..runtime.connection import Connection
-from ..runtime.threads import ThreadScheduler
+from ..runtime.connection import Connection, TransportName
+from ..runtime.interface import Backend, NoAnswer, Runtime
+from ..runtime.process import PerProcess
 from ..status import Status
 from ..validation import (
     check_amounts,
@@ -56,12 +57,14 @@ class Admin:
         timeout: float = 10.0,
         clock: Callable[[], float] = time.time,
         actor: str | None = None,
+        transport: TransportName | Backend = "auto",
     ) -> None:
-        self._connection = Connection(table_name, endpoint_url, region, session, timeout)
+        self._connection = Connection(table_name, timeout, endpoint_url, region, session, transport)
         self._namespace = check_namespace(namespace)
         self._actor = _login_name() if actor is None else check_text("actor", actor, 1024)
         self._clock = clock
-        self._start()
+        self._backend = self._connection.open()
+        self._in_process = PerProcess(self._start, lambda started: started[0].is_broken)
 
     def create_table(self) -> None:
         """For local use and tests; in AWS the CDK stack does it. An existing table is kept."""
@@ -229,21 +232,19 @@ class Admin:
             raise ValueError(f"name an entity, or a resource other than {ALL_RESOURCES!r}")
         self._run(buckets.change_now, action, scope, edit)
 
-    def _new_scheduler(self) -> ThreadScheduler:
-        return ThreadScheduler(self._connection)
-
-    def _start(self) -> None:
-        connection, scheduler = self._connection, self._new_scheduler()
-        timing = self._clock, scheduler.monotonic, connection.attempt_seconds
+    def _start(self) -> tuple[Runtime, AdminContext]:
+        connection, backend = self._connection, self._backend
+        timing = self._clock, backend.monotonic, connection.attempt_seconds
         env = Environment(connection.table_name, Writer.CLIENT, *timing)
-        context = AdminContext(env, self._namespace, self._actor, connection.timeout)
-        self._started = os.getpid(), scheduler, context
+        runtime = backend.new_runtime(connection.most_calls, lambda reply: None)
+        return runtime, AdminContext(env, self._namespace, self._actor, connection.timeout)
 
     def _run(self, flow: Callable[..., Flow[T]], *arguments: object) -> T:
-        if self._started[0] != os.getpid():
-            self._start()
-        _, scheduler, context = self._started
-        return scheduler.run(flow(context, *arguments))
+        runtime, context = self._in_process.get()
+        try:
+            return runtime.run_while_alive(flow(context, *arguments), context.timeout + 2)
+        except NoAnswer as error:
+            raise RateLimiterUnavailable(str(error)) from None
 
 
 def _scope(entity_id: str | None, resource: str | None) -> Scope:

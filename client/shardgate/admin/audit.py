@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from shardgate_core.codec import number, string
-from shardgate_core.effects import Flow, Outcome, run_all
+from shardgate_core.effects import Flow, run_all
 from shardgate_core.keys import Item, Kind, item_key, partition, spread
+from shardgate_core.replies import Outcome
 from shardgate_core.schema import FORMAT_VERSION
 from shardgate_core.table import Table
 

@@ -8,8 +8,8 @@ from typing import Annotated, Final
 import typer
 from botocore.exceptions import BotoCoreError, ClientError
 
-from shardgate_core.effects import Outcome, exception_reply
 from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.replies import Outcome, exception_reply
 
 from . import (
     buckets,
@@ -87,7 +87,7 @@ def run(arguments: Sequence[str]) -> None:
 
 def _exit_code(error: Exception) -> ExitCode:
     if isinstance(error, BotoCoreError | ClientError):
-        lasting = exception_reply(error).outcome is Outcome.PERMANENT
+        lasting = exception_reply(error).outcome in (Outcome.PERMANENT, Outcome.BAD_CREDENTIALS)
         return ExitCode.FAILED if lasting else ExitCode.UNAVAILABLE
     if isinstance(error, RateLimiterUnavailable):
         return ExitCode.UNAVAILABLE

@@ -4,16 +4,19 @@ A lease states what it should hold, and each bucket is brought to that from the 
 really has. So repeating a `settle` that failed is safe, and no refund can exceed its debit.
 """
 
-from shardgate_core.effects import Flow, attempt_all
+import logging
+
+from shardgate_core.effects import Flow, Signal, Wait, attempt_all
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Amounts
 
 from ..policy.chain import Demand
-from ..runtime.scheduler import Signal, Wait
 from ..validation import from_milli
 from .context import Context
-from .orders import Order, Trace, carve, less, sum_amounts
+from .orders import Order, Trace, carve, less
 from .request import Grant, Holding
+
+logger = logging.getLogger("shardgate")
 
 
 def adjust(
@@ -21,7 +24,7 @@ def adjust(
 ) -> Flow[None]:
     charged = grant.demand[resource]
     totals = {name: n + charged.get(name, 0) * relative for name, n in amounts.items()}
-    if grant.chain and not grant.degraded:
+    if grant.chain:
         grant.chain.check_names({resource: totals})
         for name in [name for name, total in totals.items() if total < 0]:
             raise ValueError(
@@ -39,10 +42,9 @@ def release(context: Context, grant: Grant) -> Flow[None]:
 
 
 def _hold(context: Context, grant: Grant, demand: Demand) -> Flow[None]:
-    before, grant.demand = grant.demand, demand
-    if grant.degraded:
-        _hold_locally(context, grant, before)
-        return
+    if grant.taken_in is not context.env:
+        _inherit(context, grant)
+    grant.demand = demand
     deadline = context.new_deadline()
     flows = [_reconcile(context, grant, holding, deadline) for holding in grant.holdings]
     for result in (yield from attempt_all(flows)):
@@ -53,41 +55,49 @@ def _hold(context: Context, grant: Grant, demand: Demand) -> Flow[None]:
             raise result
 
 
-def _hold_locally(context: Context, grant: Grant, before: Demand) -> None:
-    if context.settings.on_unavailable == "local":
-        now_ms = context.env.now_ms()
-        wants = [
-            (
-                h.view.reading(h.link.plan, now_ms),
-                less(h.link.amounts(grant.demand), h.link.amounts(before)),
-            )
-            for h in grant.holdings
-        ]
-        context.memory.local.debit(wants, forced=True)
+def _inherit(context: Context, grant: Grant) -> None:
+    """A fork copies a lease's receipts, and each must be refunded at most once: by the parent."""
+    grant.taken_in = context.env
+    for holding in grant.holdings:
+        holding.inherited, holding.receipts, holding.busy = holding.paid(), [], None
+        holding.view = context.repository._view(holding.link.plan)
 
 
 def _reconcile(context: Context, grant: Grant, holding: Holding, deadline: float) -> Flow[None]:
-    link, lanes = holding.link, context.lanes
     while holding.busy is not None:
         if not (yield Wait(holding.busy, deadline)):
             raise RateLimiterUnavailable("an earlier adjustment of this lease is still under way")
-    holding.amounts = link.amounts(grant.demand)
-    owed = less(holding.amounts, sum_amounts(receipt.amounts for receipt in holding.receipts))
+    holding.amounts = holding.link.amounts(grant.demand)
+    answers_before = context.breaker.answers
+    busy = holding.busy = Signal()
+    try:
+        if holding.is_metered:
+            yield from _write_difference(context, holding, deadline)
+    finally:
+        holding.busy = None
+        busy.set(None)
+        context.fallback.tally(holding, answers_before)
+
+
+def _write_difference(context: Context, holding: Holding, deadline: float) -> Flow[None]:
+    link, lanes = holding.link, context.lanes
+    owed = less(holding.amounts, holding.paid())
+    if any(holding.amounts.get(name, 0) < n for name, n in holding.inherited.items()):
+        logger.warning(
+            "dropped a refund to %r: only the process that took a lease refunds it", link.plan.key
+        )
     if not any(owed.values()):
         return
-    context.memory.breaker.check()
+    context.breaker.check()
     order = Order(
         {n: a for n, a in owed.items() if a > 0}, link.counter_prefix, deadline, Trace(), True
     )
     returned = carve(holding.receipts, {name: -amount for name, amount in owed.items()})
     flows: list[Flow[object]] = [lanes.give_back(link.plan, returned, deadline)] if returned else []
     flows += [lanes.debit(link.plan, order)] if order.amounts else []
-    busy = holding.busy = Signal()
     results = yield from attempt_all(flows)
     holding.receipts += order.receipts
-    holding.reading = holding.view.reading(link.plan, context.env.now_ms())
-    holding.busy = None
-    busy.set(None)
+    holding.reading = holding.last_seen(context.env.now_ms())
     for result in results:
         if isinstance(result, Exception):
             raise result

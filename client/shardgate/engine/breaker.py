@@ -1,73 +1,90 @@
-"""A circuit breaker, which spares callers the timeout during an outage."""
+"""What is known of DynamoDB's health, and a circuit breaker that spares callers the timeout."""
 
 import logging
 from collections.abc import Callable
 from typing import Final
 
-from shardgate_core.effects import Flow, Outcome, Reply, Sleep
-from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.effects import Flow, Sleep, Spawn
+from shardgate_core.errors import ConfigurationError, RateLimiterUnavailable, ShardgateError
 from shardgate_core.keys import Item
+from shardgate_core.replies import Outcome, Reply
 from shardgate_core.table import Table
-
-from ..runtime.scheduler import Spawn
 
 logger = logging.getLogger("shardgate")
 
-_FAILED_CALLS_TO_OPEN: Final = 3
+_FAILED_REQUESTS_TO_OPEN: Final = 3
 _PROBE_INTERVAL_SECONDS: Final = 0.5
 _PROBES_WITHOUT_A_CALLER: Final = 20
+_SILENCES: Final = (Outcome.UNKNOWN, Outcome.UNREACHABLE)
+_REJECTIONS: Final = (Outcome.BAD_CREDENTIALS, Outcome.PERMANENT)
 
 
 class Breaker:
-    """Opens after several calls in a row got no reply of any kind.
+    """Opens after several requests in a row ran out of time while calls were sent and unanswered.
 
-    A throttle is a reply, so one hot key cannot open it. While it is open a background probe looks
-    for recovery; if that stops, as in a frozen Lambda, it closes by the clock.
+    A throttle is an answer, so one hot key cannot open it, and time spent in this process's own
+    queues says nothing. While it is open a background probe looks for recovery; if that stops, as
+    in a frozen Lambda, it closes by the clock. Any thread may ask it questions.
     """
 
     def __init__(self, monotonic: Callable[[], float], timeout: float) -> None:
+        self.answers = 0  # a request notes this as it begins
         self._monotonic = monotonic
         self._open_seconds = timeout + 2 * _PROBE_INTERVAL_SECONDS
-        self._failed_calls = 0
+        self._failed_requests = 0
         self._open_until = float("-inf")
         self._probes_left = 0
-        self.replies = 0
-        self._last_failure = ""
+        self._latest = Outcome.OK, ""
 
     def is_open(self) -> bool:
-        if self._failed_calls < _FAILED_CALLS_TO_OPEN or self._monotonic() >= self._open_until:
+        if self._failed_requests < _FAILED_REQUESTS_TO_OPEN:
+            return False
+        if self._monotonic() >= self._open_until:
             return False
         self._probes_left = _PROBES_WITHOUT_A_CALLER
         return True
 
+    def is_outage(self, answers_before: int) -> bool:
+        """Whether DynamoDB is why a request got no answer, rather than this process's load."""
+        return self.is_open() or (self.answers == answers_before and self._latest[0] in _SILENCES)
+
     def check(self) -> None:
         if self.is_open():
-            raise RateLimiterUnavailable(f"DynamoDB is unavailable ({self._last_failure})")
+            raise RateLimiterUnavailable(f"DynamoDB is unavailable ({self._latest[1]})")
+
+    def check_configuration(self, answers_before: int) -> None:
+        """A request that never got its own rejection must not fail open for want of it."""
+        outcome, detail = self._latest
+        if outcome in _REJECTIONS and self.answers == answers_before:
+            raise ConfigurationError(f"DynamoDB is rejecting this process's calls ({detail})")
 
     def on_reply(self, reply: Reply) -> None:
-        if reply.outcome in (Outcome.UNKNOWN, Outcome.UNREACHABLE):
-            self._last_failure = reply.detail
+        if reply.is_local:
             return
-        self.replies += 1
-        if self._failed_calls >= _FAILED_CALLS_TO_OPEN:
+        self._latest = reply.outcome, reply.detail
+        if reply.outcome in _SILENCES:
+            return
+        if reply.outcome not in _REJECTIONS:
+            self.answers += 1
+        if self._failed_requests >= _FAILED_REQUESTS_TO_OPEN:
             logger.info("DynamoDB answers again")
-        self._failed_calls = 0
+        self._failed_requests = 0
 
     def on_timeout(
-        self, replies_before: int, new_table: Callable[[], Table], key: Item
+        self, answers_before: int, new_table: Callable[[], Table], key: Item
     ) -> Flow[None]:
-        """Count a call that ran out of time. `key` is any item that a probe may read."""
-        if self.replies != replies_before or self.is_open():
+        """Count a request that ran out of time. `key` is any item that a probe may read."""
+        if self.is_open() or not self.is_outage(answers_before):
             return
-        self._failed_calls += 1
-        if self._failed_calls >= _FAILED_CALLS_TO_OPEN:
-            logger.warning("DynamoDB is unavailable: %s", self._last_failure)
+        self._failed_requests += 1
+        if self._failed_requests >= _FAILED_REQUESTS_TO_OPEN:
+            logger.warning("DynamoDB is unavailable: %s", self._latest[1])
             self._open_until = self._monotonic() + self._open_seconds
             self._probes_left = _PROBES_WITHOUT_A_CALLER
             yield Spawn(self._probe(new_table, key))
 
     def _probe(self, new_table: Callable[[], Table], key: Item) -> Flow[None]:
-        while self._failed_calls >= _FAILED_CALLS_TO_OPEN and self._probes_left > 0:
+        while self._failed_requests >= _FAILED_REQUESTS_TO_OPEN and self._probes_left > 0:
             self._probes_left -= 1
             self._open_until = self._monotonic() + self._open_seconds
             yield Sleep(_PROBE_INTERVAL_SECONDS)

@@ -1,55 +1,38 @@
 """The parts that the limiter's flows work with."""
 
-import random
-from collections.abc import Callable
-
-from shardgate_core.state import Writer
 from shardgate_core.table import Environment, Table
 
 from ..policy.cache import PolicyCache, PolicyLoader
 from ..policy.plan import Plan
 from .breaker import Breaker
 from .bucket import Bucket
+from .fallback import Fallback
 from .lanes import Lanes
-from .local import LocalBuckets
 from .prepay import Prepay
 from .repository import Repository
 from .settings import Settings
-
-
-class Memory:
-    """What a limiter has learnt. It outlives an event loop, but not a fork."""
-
-    def __init__(
-        self,
-        table_name: str,
-        settings: Settings,
-        attempt_seconds: float,
-        clock: Callable[[], float],
-        monotonic: Callable[[], float],
-        rng: random.Random,
-    ) -> None:
-        self.settings = settings
-        self.breaker = Breaker(monotonic, settings.timeout)
-        self.env = Environment(
-            table_name, Writer.CLIENT, clock, monotonic, attempt_seconds, rng, self.breaker.on_reply
-        )
-        self.policies = PolicyCache(settings.namespace, round(settings.config_cache_ttl * 1000))
-        self.repository = Repository(settings.rejection_cache_ttl, rng)
-        self.local = LocalBuckets(settings.local_fraction)
-        self.last_guess_held = True
+from .turns import Turns
+from .unmetered import UnmeteredUse
 
 
 class Context:
-    """`Memory`, and the work in flight on one scheduler."""
+    """What one limiter has learnt, and its work in flight, in one process."""
 
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-        self.settings = memory.settings
-        self.env = memory.env
-        self.loader = PolicyLoader(memory.policies)
+    def __init__(self, env: Environment, settings: Settings) -> None:
+        self.env = env
+        self.settings = settings
+        self.breaker = Breaker(env.monotonic, settings.timeout)
+        self.policies = PolicyCache(settings.namespace, round(settings.config_cache_ttl * 1000))
+        self.loader = PolicyLoader(self.policies)
+        self.repository = Repository(settings.rejection_cache_ttl, env.rng)
+        self.turns = Turns(env.monotonic, settings.budget_seconds)
         self.lanes = Lanes(self.open_bucket, self.new_deadline)
-        self.prepay = Prepay(self.env, self.settings, self.lanes)
+        self.prepay = Prepay(env, settings, self.lanes)
+        self.unmetered = UnmeteredUse()
+        self.fallback = Fallback(
+            env, settings, self.breaker, self.policies, self.repository, self.unmetered
+        )
+        self.last_guess_held = True
 
     def new_deadline(self) -> float:
         return self.env.monotonic() + self.settings.budget_seconds
@@ -58,5 +41,4 @@ class Context:
         return Table(self.env, self.new_deadline())
 
     def open_bucket(self, plan: Plan, deadline: float) -> Bucket:
-        table = Table(self.env, deadline)
-        return Bucket(table, plan, self.settings, self.memory.repository, self.loader)
+        return Bucket(Table(self.env, deadline), plan, self.settings, self.repository, self.loader)

@@ -1,32 +1,50 @@
-"""Every operation of a limiter, as a flow."""
+"""Every operation of a limiter: as a flow, or where it needs no call, on the caller's thread."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from shardgate_core.effects import Flow, Sleep, run_all
-from shardgate_core.errors import ShardgateError
+from shardgate_core.effects import Flow, Sleep, Spawn, run_all
+from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.table import Environment, Table
 
-from ..errors import RateLimitExceeded
 from ..lru import Lru
 from ..policy.chain import Ask, Link
-from ..runtime.scheduler import Spawn
 from ..status import Status
 from . import adjustment
-from .admission import Admission, Refused
-from .context import Context, Memory
+from .admission import Admission
+from .context import Context
 from .inspection import status_of
-from .request import Grant, Request
+from .refusal import Refused, too_large
+from .request import Grant, Holding, Request
+from .settings import Settings
 from .waiting import WaitingRoom
 
 
 class Engine:
-    def __init__(self, memory: Memory) -> None:
-        self.context = Context(memory)
+    def __init__(self, env: Environment, settings: Settings) -> None:
+        self.context = Context(env, settings)
         self._waiting = WaitingRoom(self.context)
         self._refused: Lru[Ask, Refused] = Lru()
 
+    def begin(self, request: Request, start: Callable[[Flow[Any]], None]) -> Grant | None:
+        """On the caller's thread. Note the time, and answer if that needs no flow.
+
+        Handing a request to the flows' thread costs more than either of these answers does.
+        """
+        context = self.context
+        request.arrived, request.answers_before = context.env.monotonic(), context.breaker.answers
+        if request.wait_seconds:
+            return None
+        if refused := self._refused.peek(request.ask):
+            self._refuse_again(request, refused)
+        if context.settings.prepay_seconds:
+            request.grant = self._grant_prepaid(request, start)
+        return request.grant
+
     def acquire(self, request: Request) -> Flow[Grant]:
-        if not request.wait_seconds and (again := self._refuse_again(request)):
-            raise again
+        """For a request that `begin` did not answer."""
         try:
             if request.wait_seconds:
                 request.grant = yield from self._waiting.admit(request)
@@ -34,7 +52,8 @@ class Engine:
                 request.grant = yield from Admission(self.context, request).run()
         except Refused as refused:
             error = refused.public(refused.now_ms)
-            if len(refused.holdings) == 1 and not request.wait_seconds:
+            if len(refused.holdings) == 1 and not (request.wait_seconds or request.trace.degraded):
+                refused.__context__ = None
                 self._refused.put(request.ask, refused.with_traceback(None))
         else:
             if request.abandoned:
@@ -42,26 +61,15 @@ class Engine:
             return request.grant
         raise error
 
-    def _refuse_again(self, request: Request) -> RateLimitExceeded | None:
-        """A short cut for a flood: the rejection cache's last answer, if it would give it again."""
-        refused = self._refused.get(request.ask)
-        if refused is None:
-            return None
-        memory, holding = self.context.memory, refused.slowest
-        now_ms = memory.env.now_ms()
-        chain = memory.policies.fresh_chain(request.ask, now_ms)
-        if (
-            chain is not None
-            and chain.links[0] is holding.link
-            and request.demand.get(holding.link.plan.key.resource) == holding.amounts
-            and holding.view.refusal(holding.link.plan, holding.amounts, now_ms) is refused.refusal
-            and not memory.breaker.is_open()
-        ):
-            return refused.public(now_ms)
-        return None
+    def answer_alone(self, request: Request, error: RateLimiterUnavailable) -> Grant:
+        """On the caller's thread, once it has given up on its flow."""
+        try:
+            return self.context.fallback.admit(request, error)
+        except Refused as refused:
+            raise refused.public(refused.now_ms) from None
 
     def abandon(self, request: Request) -> Flow[None]:
-        """Its caller was cancelled before it had the lease, so nothing is owed."""
+        """Its caller left before it had the lease, so nothing is owed."""
         request.abandoned = True
         if request.nudge:
             request.nudge.set(None)
@@ -69,15 +77,14 @@ class Engine:
             yield from self.release_quietly(request.grant)
 
     def release_quietly(self, grant: Grant) -> Flow[None]:
-        try:  # noqa: SIM105
+        with suppress(ShardgateError):  # the charge stands, which errs on the safe side
             yield from adjustment.release(self.context, grant)
-        except ShardgateError:
-            pass  # the charge stands, which errs on the safe side
 
-    def peek(self, ask: Ask) -> Flow[Status]:
+    def peek(self, ask: Ask, arrived: float) -> Flow[Status]:
         context = self.context
-        context.memory.breaker.check()
-        table = context.new_table()
+        table = Table(context.env, arrived + context.settings.budget_seconds)
+        context.breaker.check()
+        yield from context.turns.take(ask, arrived, table.deadline)
         chain = yield from context.loader.resolve(table, ask)
 
         def read(link: Link) -> Flow[Status]:
@@ -99,6 +106,45 @@ class Engine:
         """Return prepaid tokens, and let writes in flight finish, within one timeout."""
         context = self.context
         deadline = context.new_deadline()
-        yield from context.prepay.return_all(deadline)
-        while not context.lanes.is_idle and context.env.monotonic() < deadline:
+        while context.env.monotonic() < deadline:
+            yield from context.prepay.return_all(deadline)
+            if context.lanes.is_idle:
+                return
             yield Sleep(0.005)
+
+    def _refuse_again(self, request: Request, refused: Refused) -> None:
+        """A short cut for a flood: the rejection cache's last answer, if it would give it again."""
+        context, holding = self.context, refused.slowest
+        plan, now_ms = holding.link.plan, context.env.now_ms()
+        chain = context.policies.fresh_chain(request.ask, now_ms)
+        if (
+            chain is not None
+            and chain.links[0] is holding.link
+            and request.demand.get(plan.key.resource) == holding.amounts
+            and holding.view.last_refusal(plan, holding.amounts, now_ms) is refused.refusal
+            and not context.breaker.is_open()
+        ):
+            raise refused.public(now_ms)
+
+    def _grant_prepaid(self, request: Request, start: Callable[[Flow[Any]], None]) -> Grant | None:
+        """Only if blocks cover every bucket, and nothing else about the request needs judging."""
+        context = self.context
+        now_ms = context.env.now_ms()
+        chain = context.policies.fresh_chain(request.ask, now_ms)
+        if chain is None or chain.disabled or not chain.defines(request.demand):
+            return None
+        holdings = [
+            Holding(link, context.repository._peek(link.plan), link.amounts(request.demand))
+            for link in chain.links
+        ]
+        for holding in holdings:
+            if too_large(holding) or context.unmetered.bears_on(holding.link.plan.key):
+                return None
+        owing = [holding for holding in holdings if holding.amounts]
+        if context.breaker.is_open() or not context.prepay.cover_all(owing, now_ms):
+            return None
+        for holding in owing:
+            if restock := context.prepay.note_demand(holding, now_ms):
+                start(restock)
+        request.trace.route = "prepaid"
+        return Grant(chain, holdings, request.demand, context.env)

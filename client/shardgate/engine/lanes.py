@@ -9,12 +9,11 @@ import logging
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from shardgate_core.effects import Flow
+from shardgate_core.effects import Flow, Signal, Spawn, Wait
 from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
 from shardgate_core.keys import BucketKey
 
 from ..policy.plan import Plan
-from ..runtime.scheduler import Signal, Spawn, Wait
 from .bucket import Bucket
 from .debit import Debit
 from .orders import Order, Receipt

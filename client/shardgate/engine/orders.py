@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
+from shardgate_core.effects import Signal
 from shardgate_core.state import Amounts, BucketState, Charge, Term
 
 from ..events import Route
-from ..runtime.scheduler import Signal
 from .reading import Reading, Refusal
 
 _ROUTES_BY_COST: tuple[Route, ...] = get_args(Route)

@@ -61,17 +61,13 @@ class View:
         }
 
     def reading(self, plan: Plan, now_ms: int) -> Reading:
-        """From images of any age: an estimate."""
+        """From images of any age: an estimate. Safe on any thread."""
         return Reading(plan.key, plan.policy.sizing, tuple(self.last.values()), now_ms)
 
     def refusal(self, plan: Plan, amounts: Amounts, now_ms: int) -> Refusal | None:
         """A refusal that needs no call: every shard is known, and they cannot cover `amounts`."""
-        if self._refused:
-            refused_amounts, refusal, until_ms = self._refused
-            reading = refusal.reading
-            same = refused_amounts == amounts and reading.sizing is plan.policy.sizing
-            if same and reading.now_ms <= now_ms < until_ms:
-                return refusal
+        if again := self.last_refusal(plan, amounts, now_ms):
+            return again
         if not self.looks_short(amounts):
             return None
         family, unread = shards.assemble(self.trusted(plan, now_ms))
@@ -84,6 +80,16 @@ class View:
             )
             self._refused = amounts, found, min(found.admits_at_ms, *ends_ms)
         return found
+
+    def last_refusal(self, plan: Plan, amounts: Amounts, now_ms: int) -> Refusal | None:
+        """What `refusal` last gave, if it would give it again. Safe on any thread."""
+        if refused := self._refused:
+            refused_amounts, refusal, until_ms = refused
+            reading = refusal.reading
+            same = refused_amounts == amounts and reading.sizing is plan.policy.sizing
+            if same and reading.now_ms <= now_ms < until_ms:
+                return refusal
+        return None
 
     def judge(
         self, plan: Plan, family: Collection[BucketState], amounts: Amounts, now_ms: int
@@ -129,3 +135,7 @@ class Repository:
     def _view(self, plan: Plan) -> View:
         cache, key = self._rejection_cache, (plan.key, plan.deletions)
         return cache.get(key) or cache.put(key, View(self._ttl_ms))
+
+    def _peek(self, plan: Plan) -> View:
+        """As `_view`, on any thread, and without pushing another bucket out."""
+        return self._rejection_cache.peek((plan.key, plan.deletions)) or View(self._ttl_ms)

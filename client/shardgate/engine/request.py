@@ -1,21 +1,29 @@
 """One call to `acquire`, checked, and what it comes to hold."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, Protocol
 
+from shardgate_core.effects import Signal
 from shardgate_core.state import Amounts
+from shardgate_core.table import Environment
 
 from ..limits.limit import Limit, check_limits
 from ..policy.chain import Ask, Chain, Demand, Link
-from ..runtime.scheduler import Signal
 from ..validation import check_amounts, check_entity_id, check_number, check_resource
-from .orders import Receipt, Trace
-from .reading import Reading
+from .orders import Receipt, Trace, sum_amounts
+from .reading import Reading, Refusal
 from .repository import View
 
 MAX_RESOURCES: Final = 16
 _LONGEST_WAIT_SECONDS: Final = 86_400
+
+
+class Tally(Protocol):
+    """A count, kept in this process alone, of tokens that the table does not know were taken."""
+
+    def take(self, last_seen: Reading, amounts: Amounts, *, forced: bool) -> Refusal | None:
+        """Count `amounts` against a bucket, or say why not. Forced ones may be negative."""
 
 
 @dataclass(slots=True, eq=False)
@@ -28,15 +36,29 @@ class Holding:
     receipts: list[Receipt] = field(default_factory=list)
     reading: Reading | None = None  # as of its latest write
     busy: Signal[None] | None = None  # while an adjustment is being written
+    inherited: Amounts = field(default_factory=dict)  # paid before a fork, so not to be refunded
+    is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
+    tallies: Sequence[Tally] = ()  # where what is not paid is counted
+    tallied: Amounts = field(default_factory=dict)
+
+    def paid(self) -> Amounts:
+        return sum_amounts([self.inherited, *(receipt.amounts for receipt in self.receipts)])
+
+    def last_seen(self, now_ms: int) -> Reading:
+        return self.view.reading(self.link.plan, now_ms)
 
 
 @dataclass(slots=True)
 class Grant:
-    chain: Chain | None  # None if it was admitted without even a policy
+    chain: Chain | None  # None if it is degraded, as its policy may then be a guess
     holdings: list[Holding]
     demand: Demand  # as adjusted so far
-    degraded: bool = False
+    taken_in: Environment  # a forked child has another
     reported: bool = False  # by `adjust` or `settle`
+
+    @property
+    def degraded(self) -> bool:
+        return self.chain is None
 
 
 @dataclass(slots=True)
@@ -44,10 +66,16 @@ class Request:
     ask: Ask
     demand: Demand
     wait_seconds: float
+    arrived: float = 0  # on the monotonic clock
+    answers_before: int = 0  # the breaker's count, as the present attempt began
     trace: Trace = field(default_factory=Trace)
     grant: Grant | None = None
     abandoned: bool = False
     nudge: Signal[None] | None = None  # ends its present wait
+
+    @property
+    def waits_until(self) -> float:
+        return self.arrived + self.wait_seconds
 
 
 def make_ask(entity_id: str, resources: tuple[str, ...], limits: Iterable[Limit] | None) -> Ask:

@@ -5,10 +5,10 @@ import json
 import threading
 from functools import cache
 from types import ModuleType
-from typing import Any
 
-from shardgate_core.effects import Call, Outcome, Reply, error_reply
+from shardgate_core.effects import Call
 from shardgate_core.extras import require
+from shardgate_core.replies import Reply, http_reply
 
 _lock = threading.Lock()
 
@@ -29,12 +29,8 @@ def handle(target: str, body: bytes) -> tuple[int, bytes]:
 
 
 def perform(call: Call) -> Reply:
-    status, text = handle(f"DynamoDB_20120810.{call.operation}", json.dumps(call.params).encode())
-    body: dict[str, Any] = json.loads(text)
-    if status == 200:
-        return Reply(Outcome.OK, body)
-    message = body.get("message") or body.get("Message", "")
-    return error_reply(status, body["__type"].rpartition("#")[2], message, body)
+    target = f"DynamoDB_20120810.{call.operation}"
+    return http_reply(*handle(target, json.dumps(call.params).encode()))
 
 
 @cache

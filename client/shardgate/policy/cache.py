@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardgate_core.effects import Flow
+from shardgate_core.effects import Flow, Signal, Wait
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.table import Table
 
 from ..lru import Lru
-from ..runtime.scheduler import Signal, Wait
 from .chain import Ask, Chain, missing_subjects
 from .documents import Document, Subject, read_documents
 from .plan import Plan, plan_for, subjects_of
@@ -27,7 +26,7 @@ class _Resolved(NamedTuple):
 
 
 class PolicyCache:
-    """What is known. One cache serves all of a limiter's event loops."""
+    """What is known. Any thread may ask for a chain."""
 
     def __init__(self, namespace: str, ttl_ms: int) -> None:
         self.namespace = namespace
@@ -40,7 +39,7 @@ class PolicyCache:
         return 0 <= now_ms - read_ms < self.ttl_ms
 
     def fresh_chain(self, ask: Ask, now_ms: int) -> Chain | None:
-        found = self.chains.get(ask)
+        found = self.chains.peek(ask)
         if (
             found
             and found.corrections == self.corrections
@@ -57,13 +56,16 @@ class PolicyCache:
         found = self.chains.get(ask)
         return found is not None and found.consistent
 
-    def last_known_chain(self, ask: Ask) -> Chain | None:
-        """From documents of any age. An entity never read is taken to have no policy of its own."""
+    def last_known_chain(self, ask: Ask, *, in_part: bool = False) -> Chain | None:
+        """From documents of any age. An entity never read is taken to have no policy of its own.
+
+        With `in_part`, so is a resource or the system.
+        """
         documents: dict[Subject, Document] = {}
         while subjects := missing_subjects(ask, documents):
             for subject in subjects:
-                read = self.reads.get(subject)
-                if read is None and subject.kind != "entity":
+                read = self.reads.peek(subject)
+                if read is None and subject.kind != "entity" and not in_part:
                     return None
                 documents[subject] = read.document if read else Document(subject)
         return Chain(self.namespace, ask, documents)
@@ -75,6 +77,10 @@ class PolicyLoader:
     def __init__(self, cache: PolicyCache) -> None:
         self._cache = cache
         self._in_flight: dict[Subject, Signal[dict[Subject, _Read]]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._in_flight)
 
     def is_loading(self, subject: Subject) -> bool:
         return subject in self._in_flight

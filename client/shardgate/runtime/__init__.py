@@ -1,1 +1,1 @@
-"""What drives flows: one scheduler, on threads or on asyncio."""
+"""What drives flows in a real process: one thread that owns them, and the ways to DynamoDB."""

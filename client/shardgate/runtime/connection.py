@@ -1,25 +1,28 @@
-"""Where DynamoDB is, and how the SDK must behave there."""
+"""Where DynamoDB is, and how much may be asked of it at once."""
 
 import re
 from dataclasses import dataclass
-from typing import Any, Final
-
-from shardgate_core.effects import parse_success
-from shardgate_core.errors import ConfigurationError
+from typing import Any, Final, Literal, get_args
 
 from ..validation import check_number
+from .interface import Backend
 
-MAX_CONNECTIONS: Final = 128
+TransportName = Literal["auto", "sdk"]
+
 _TABLE_NAME = re.compile(r"[A-Za-z0-9_.-]{3,255}")
+_CALLS_PER_SECOND_OF_TIMEOUT: Final = 32
+_FEWEST_CALLS: Final = 16
+_MOST_CALLS: Final = 128
 
 
 @dataclass(frozen=True)
 class Connection:
     table_name: str
-    endpoint_url: str | None
-    region: str | None
-    session: Any
     timeout: float
+    endpoint_url: str | None = None
+    region: str | None = None
+    session: Any = None
+    transport: TransportName | Backend = "auto"  # a sandbox passes its own backend
 
     def __post_init__(self) -> None:
         if not isinstance(self.table_name, str):
@@ -29,32 +32,24 @@ class Connection:
                 f"table_name must be 3 to 255 letters, digits or '_.-', not {self.table_name!r}"
             )
         check_number("timeout", self.timeout, least=0.001, most=3600)
+        if not (self.transport in get_args(TransportName) or isinstance(self.transport, Backend)):
+            raise ValueError(f"transport must be 'auto' or 'sdk', not {self.transport!r}")
 
     @property
     def attempt_seconds(self) -> float:
         """Long enough for a slow reply, and short enough to leave time to resend a lost one."""
         return 0.6 * self.timeout
 
-    def client_arguments(self, config_class: type) -> dict[str, Any]:
-        config = config_class(
-            # The SDK's own retries would repeat a write that may have landed.
-            retries={"mode": "standard", "total_max_attempts": 1},
-            connect_timeout=self.attempt_seconds,
-            read_timeout=self.attempt_seconds,
-            max_pool_connections=MAX_CONNECTIONS,
-            parameter_validation=False,
-            user_agent="shardgate",  # the SDK would build its own twice for every call
-        )
-        return {"endpoint_url": self.endpoint_url, "region_name": self.region, "config": config}
+    @property
+    def most_calls(self) -> int:
+        """In flight. Even at 200 calls a second, so many take only a sixth of the timeout."""
+        calls = round(_CALLS_PER_SECOND_OF_TIMEOUT * self.timeout)
+        return max(_FEWEST_CALLS, min(calls, _MOST_CALLS))
 
+    def open(self) -> Backend:
+        if not isinstance(self.transport, str):
+            return self.transport
+        # Imported here, as the SDK takes several times longer than all the rest of the package.
+        from ..transports.backend import AwsBackend
 
-def operations_of(client: Any) -> dict[str, Any]:
-    """A new client's methods, by API name."""
-    client.meta.events.register("before-parse.dynamodb", parse_success)
-    return {api: getattr(client, name) for name, api in client.meta.method_to_api_mapping.items()}
-
-
-def client_error(error: Exception) -> ConfigurationError:
-    return ConfigurationError(
-        f"cannot make a DynamoDB client: {error} (check region=, endpoint_url= and the AWS profile)"
-    )
+        return AwsBackend(self)

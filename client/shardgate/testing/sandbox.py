@@ -6,18 +6,16 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, Final, Self
 
-from shardgate_core.effects import Call, Outcome, Reply
+from shardgate_core.effects import Call
+from shardgate_core.replies import Outcome, Reply
 from shardgate_core.schema import table_definition
 
 from ..admin.admin import Admin
 from ..async_limiter import AsyncRateLimiter
-from ..base_limiter import BaseLimiter
-from ..engine.breaker import Breaker
-from ..engine.engine import Engine
 from ..limiter import RateLimiter
 from ..local import in_process
 from ..validation import check_number
-from .virtual_time import AwaitedScheduler, BlockingScheduler, Timeline
+from .virtual_time import Timeline, VirtualBackend
 
 # A Monday, so that every calendar period starts with the test.
 _START: Final = datetime(2035, 1, 1, tzinfo=UTC)
@@ -33,29 +31,21 @@ class Sandbox:
         self._timeline = Timeline()
         self._table_name = f"sandbox-{uuid.uuid4().hex}"
         self._outages = 0
-        self._breakers: list[Breaker] = []
+        self._backend = VirtualBackend(self._timeline, lambda call: self._perform(call))
         # Without TTL, which the emulator would judge by the real clock.
         in_process.perform(Call("CreateTable", table_definition(self._table_name), 0))
 
     def admin(self, **options: Any) -> Admin:
         """An `Admin` on this table, with any of its options but `clock`."""
-        scheduler = BlockingScheduler(self._timeline, self._perform)
-
-        class SandboxAdmin(Admin):
-            def _new_scheduler(self) -> Any:
-                return scheduler
-
-        return SandboxAdmin(self._table_name, clock=self.clock, **options)
+        return Admin(self._table_name, clock=self.clock, **self._wired(options))
 
     def limiter(self, **options: Any) -> RateLimiter:
         """A new `RateLimiter`, which shares only the table with others, as a process would."""
-        limiter: RateLimiter = self._wire(RateLimiter, BlockingScheduler, options)
-        return limiter
+        return RateLimiter(self._table_name, clock=self.clock, **self._wired(options))
 
     def async_limiter(self, **options: Any) -> AsyncRateLimiter:
         """As `limiter`, for asyncio."""
-        limiter: AsyncRateLimiter = self._wire(AsyncRateLimiter, AwaitedScheduler, options)
-        return limiter
+        return AsyncRateLimiter(self._table_name, clock=self.clock, **self._wired(options))
 
     def clock(self) -> float:
         """Seconds since the epoch, like `time.time`."""
@@ -72,8 +62,7 @@ class Sandbox:
             yield
         finally:
             self._outages -= 1
-            for breaker in self._breakers:
-                breaker.on_reply(Reply(Outcome.OK, {}))
+            self._backend.announce(Reply(Outcome.OK, {}))
 
     def close(self) -> None:
         """Drop the table."""
@@ -90,15 +79,5 @@ class Sandbox:
             return Reply(Outcome.UNREACHABLE, {}, "the sandbox is in an outage")
         return in_process.perform(call)
 
-    def _wire(self, kind: type[BaseLimiter], scheduler_kind: type, options: dict[str, Any]) -> Any:
-        scheduler, breakers = scheduler_kind(self._timeline, self._perform), self._breakers
-
-        class SandboxLimiter(kind):  # type: ignore[valid-type, misc]
-            def _start(self) -> None:
-                self._engine = Engine(self._new_memory(scheduler.monotonic))
-                breakers.append(self._engine.context.memory.breaker)
-
-            def _runtime(self) -> tuple[Any, Engine]:
-                return scheduler, self._engine
-
-        return SandboxLimiter(self._table_name, clock=self.clock, **options)
+    def _wired(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {"transport": self._backend}

@@ -1,67 +1,55 @@
-"""Running flows against DynamoDB, on threads."""
+"""Driving the scheduler in a Lambda: flows on the handler's thread, calls on a pool."""
 
+import queue
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Final, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Final, TypeVar
 
 import boto3
-from botocore import xform_name
 from botocore.config import Config
 
-from shardgate_core.effects import (
-    Call,
-    Flow,
-    Outcome,
-    Parallel,
-    Reply,
-    Sleep,
-    exception_reply,
-    parse_success,
-)
+from shardgate_core.effects import Call, Flow, attempt_all
+from shardgate_core.scheduler import Deliver, Scheduler
+from shardgate_core.sdk import SdkOperations, sdk_options
+from shardgate_core.timers import TimerQueue
 
 T = TypeVar("T")
 
 ATTEMPT_SECONDS: Final = 2.0
-_THREADS: Final = 16
+_MOST_CALLS: Final = 16
+_THREADS: Final = 2 * _MOST_CALLS  # a call that has timed out may still hold one
 
 
 class Driver:
     def __init__(self) -> None:
-        config = Config(
-            retries={"mode": "standard", "total_max_attempts": 1},  # flows retry for themselves
-            connect_timeout=ATTEMPT_SECONDS,
-            read_timeout=ATTEMPT_SECONDS,
-            max_pool_connections=_THREADS * 2,
-            parameter_validation=False,
-        )
-        self._client = boto3.Session().client("dynamodb", config=config)
-        self._client.meta.events.register("before-parse.dynamodb", parse_success)
+        config = Config(**sdk_options(ATTEMPT_SECONDS, _THREADS))
+        self._operations = SdkOperations(boto3.Session().client("dynamodb", config=config))
 
     def run_all(self, flows: Sequence[Flow[T]]) -> list[T | Exception]:
         """Each flow's value or exception."""
+        timers = TimerQueue(time.monotonic)
+        ended: list[list[T | Exception]] = []
         with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(self._run, flows))
+            transport = _PoolTransport(self._operations, pool)
+            Scheduler(timers, transport, _MOST_CALLS).start(attempt_all(flows), ended.append)
+            while not ended:
+                with suppress(queue.Empty):
+                    transport.deliveries.get(timeout=timers.seconds_to_next())()
+                timers.run_due()
+        return ended[0]
 
-    def _run(self, flow: Flow[T]) -> T | Exception:
-        result: Any = None
-        try:
-            while True:
-                result = self._perform(flow.send(result))
-        except StopIteration as stop:
-            value: T = stop.value
-            return value
-        except Exception as error:
-            return error
 
-    def _perform(self, effect: Call | Sleep | Parallel) -> object:
-        if isinstance(effect, Parallel):
-            return self.run_all(effect.flows)
-        if isinstance(effect, Sleep):
-            time.sleep(effect.seconds)
-            return None
-        try:
-            method = getattr(self._client, xform_name(effect.operation))
-            return Reply(Outcome.OK, method(**effect.params))
-        except Exception as error:
-            return exception_reply(error)
+class _PoolTransport:
+    def __init__(self, operations: SdkOperations, pool: ThreadPoolExecutor) -> None:
+        self.deliveries: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._operations = operations
+        self._pool = pool
+
+    def send(self, call: Call, deliver: Deliver) -> None:
+        def perform() -> None:
+            self.deliveries.put(partial(deliver, self._operations.perform(call)))
+
+        self._pool.submit(perform)

@@ -1,13 +1,12 @@
 """The vocabulary of flows.
 
-A flow is a generator that yields effects and is sent their results. It does no I/O, so threads,
-asyncio, the Lambda and the simulator all run the same one.
+A flow is a generator that yields effects and is sent their results. It does no I/O, so the client,
+the Lambda, the sandbox and the simulator all run the same one.
 """
 
-import json
-from collections.abc import Generator, Sequence
-from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from .keys import Item
 
@@ -20,7 +19,8 @@ class Call(NamedTuple):
 
     operation: str
     params: Item
-    timeout_seconds: float
+    timeout_seconds: float  # from when it is sent
+    deadline: float = math.inf  # on the monotonic clock, whether it was sent or is still queued
 
 
 class Sleep(NamedTuple):
@@ -33,90 +33,41 @@ class Parallel(NamedTuple):
     flows: Sequence[Flow[Any]]
 
 
-class Outcome(Enum):
-    OK = auto()
-    CONDITION_FAILED = auto()
-    HOT_KEY = auto()  # a write throttled by the table partition that holds its key
-    BUSY = auto()  # any other throttle, or a transaction in the way
-    UNREACHABLE = auto()  # never sent
-    UNKNOWN = auto()  # may have been applied, and may yet be
-    PERMANENT = auto()
+class Spawn(NamedTuple):
+    """Start a flow that nobody waits for."""
+
+    flow: Flow[Any]
 
 
-class Reply(NamedTuple):
-    outcome: Outcome
-    body: Item
-    detail: str = ""
+class Signal(Generic[T]):
+    """A value that flows can wait for. Only a flow may set it."""
+
+    __slots__ = ("is_set", "value", "waiters")
+    value: T
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self.waiters: dict[object, Callable[[], None]] = {}
+
+    def set(self, value: T) -> None:
+        self.is_set, self.value = True, value
+        for wake in list(self.waiters.values()):
+            wake()
 
 
-_BUSY_CODES = {
-    "ProvisionedThroughputExceededException",
-    "RequestLimitExceeded",
-    "ThrottlingException",
-    "LimitExceededException",
-    "TransactionConflictException",
-    "ReplicatedWriteConflictException",
-}
+class Wait(NamedTuple):
+    """The result is whether the signal was set by the deadline, on the monotonic clock."""
+
+    signal: Signal[Any]
+    deadline: float
 
 
-def error_reply(status: int, code: str, message: str, body: Item) -> Reply:
-    """Classify an error response from DynamoDB."""
-    return Reply(_classify(status, code, body), body, f"{code}: {message}")
+class HasRoom:
+    """The result, at once, is whether a call made now would be sent rather than queued."""
 
 
-def _classify(status: int, code: str, body: Item) -> Outcome:
-    if code == "ConditionalCheckFailedException":
-        return Outcome.CONDITION_FAILED
-    if code == "TransactionCanceledException":
-        codes = {reason.get("Code") for reason in body.get("CancellationReasons", [])}
-        if "ValidationError" in codes:
-            return Outcome.PERMANENT
-        return Outcome.CONDITION_FAILED if "ConditionalCheckFailed" in codes else Outcome.BUSY
-    if code in _BUSY_CODES or status == 429:
-        # ThrottlingException alone spells the field in lower case.
-        reasons = body.get("ThrottlingReasons") or body.get("throttlingReasons") or []
-        hot = any(r.get("reason") == "TableWriteKeyRangeThroughputExceeded" for r in reasons)
-        return Outcome.HOT_KEY if hot else Outcome.BUSY
-    if status >= 500 or status == 408 or code == "TransactionInProgressException":
-        return Outcome.UNKNOWN
-    return Outcome.PERMANENT
-
-
-def parse_success(response_dict: Item, customized_response_dict: Item, **_: object) -> None:
-    """A handler for the SDK's `before-parse.dynamodb` event, which hands back a 200's JSON as is.
-
-    The SDK's own parser would copy it node by node, at more CPU than the rest of a debit, and would
-    take a page from some proxy for an empty reply. Here that raises, as an unknown outcome.
-    """
-    if response_dict["status_code"] == 200:
-        customized_response_dict.update(json.loads(response_dict["body"]))
-        response_dict["body"] = b"{}"
-
-
-def exception_reply(error: Exception) -> Reply:
-    """Classify what an AWS SDK call raised, by class name, as this package imports no SDK."""
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    if "ClientError" in kinds:
-        body: Item = vars(error)["response"]
-        status = body.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
-        fault = body.get("Error", {})
-        return error_reply(status, fault.get("Code", ""), fault.get("Message", ""), body)
-    if kinds & {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError"}:
-        outcome = Outcome.UNREACHABLE
-    elif "BotoCoreError" in kinds and not kinds & _TRANSIENT_SDK_ERRORS:
-        outcome = Outcome.PERMANENT
-    else:
-        outcome = Outcome.UNKNOWN
-    return Reply(outcome, {}, f"{type(error).__name__}: {error}")
-
-
-_TRANSIENT_SDK_ERRORS = {
-    "ConnectionError",
-    "HTTPClientError",
-    "ChecksumError",
-    "IncompleteReadError",
-    "CredentialRetrievalError",
-}
+class WaitForRoom:
+    """Go on once a call would be sent at once, and the work that is under way has had its turn."""
 
 
 def attempt_all(flows: Sequence[Flow[T]]) -> Flow[list[T | Exception]]:

@@ -8,6 +8,8 @@ class ShardgateError(Exception):
 class ConfigurationError(ShardgateError):
     """Retrying will not help: no table, no access, an undefined limit, a newer format."""
 
+    _aws_code = ""  # if an error from AWS caused it
+
 
 class NewerFormat(ConfigurationError):
     """An item was written by a later release."""

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from typing import Final, NamedTuple
 
 from . import codec, transitions, writes
-from .effects import Flow, Outcome, run_all
+from .effects import Flow, run_all
 from .keys import BucketKey
+from .replies import Outcome
 from .state import BUCKET_MISSING, MAX_SHARD_COUNT, NO_CHARGE, Amounts, BucketState, Charge
 from .table import Table
 

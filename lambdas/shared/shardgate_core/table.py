@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from .effects import Call, Flow, Outcome, Reply, Sleep, run_all
+from .effects import Call, Flow, Sleep, run_all
 from .errors import ConfigurationError, NewerFormat, RateLimiterUnavailable
 from .keys import Item
+from .replies import Outcome, Reply
 from .schema import FORMAT_ATTRIBUTE, FORMAT_VERSION
 from .state import Writer
 
 _BATCH_GET_KEYS: Final = 100
 _FIRST_BACKOFF_SECONDS: Final = 0.01
 _LONGEST_BACKOFF_SECONDS: Final = 0.25
+_CREDENTIAL_ATTEMPTS: Final = 3
 _SETTLED: Final = (Outcome.OK, Outcome.CONDITION_FAILED)
 
 
@@ -28,7 +30,6 @@ class Environment:
     monotonic: Callable[[], float]
     attempt_seconds: float
     rng: random.Random = field(default_factory=random.Random)
-    on_reply: Callable[[Reply], None] = lambda reply: None
 
     def now_ms(self) -> int:
         return round(self.clock() * 1000)
@@ -49,29 +50,38 @@ def check_format(item: Item) -> None:
 class Table:
     """The table as one operation sees it: until `deadline`, on the monotonic clock."""
 
-    __slots__ = ("_backoffs", "_last_failure", "calls", "deadline", "env")
+    __slots__ = ("_backoffs", "_last_failure", "_rejections", "calls", "deadline", "env")
 
     def __init__(self, env: Environment, deadline: float) -> None:
         self.env = env
         self.deadline = deadline
         self.calls = 0
         self._backoffs = 0
+        self._rejections = 0  # of the credentials, in a row
         self._last_failure = "other writers kept getting in first"
 
     def attempt(self, operation: str, params: Item) -> Flow[Reply]:
         """One try. Every loop over the table passes through here, so the deadline bounds it."""
         env = self.env
-        seconds_left = self.deadline - env.monotonic()
-        if seconds_left <= 0:
+        if env.monotonic() >= self.deadline:
+            if self._rejections:
+                raise _credentials_error(self._last_failure)
             raise RateLimiterUnavailable(
                 f"no answer from table {env.table_name!r} in time ({self._last_failure})"
             )
+        rejections = self._rejections  # calls made side by side count as one attempt
         self.calls += 1
-        reply: Reply = yield Call(operation, params, min(seconds_left, env.attempt_seconds))
-        env.on_reply(reply)
+        reply: Reply = yield Call(operation, params, env.attempt_seconds, self.deadline)
+        if reply.outcome in _SETTLED:
+            self._rejections = 0
+            return reply
         if reply.outcome is Outcome.PERMANENT:
-            raise ConfigurationError(_explain(env.table_name, operation, reply.detail))
-        if reply.outcome not in _SETTLED:
+            raise _permanent_error(env.table_name, operation, reply.detail)
+        if reply.outcome is Outcome.BAD_CREDENTIALS:
+            self._rejections = rejections + 1
+            if self._rejections >= _CREDENTIAL_ATTEMPTS:
+                raise _credentials_error(reply.detail)
+        if reply.outcome is Outcome.BAD_CREDENTIALS or not self._rejections:
             self._last_failure = reply.detail
         return reply
 
@@ -125,6 +135,18 @@ class Table:
                 return items
             self._last_failure = "keys left unprocessed"
             yield from self.back_off()
+
+
+def _credentials_error(detail: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"AWS keeps rejecting the credentials: check them, and this machine's clock ({detail})"
+    )
+
+
+def _permanent_error(table_name: str, operation: str, detail: str) -> ConfigurationError:
+    error = ConfigurationError(_explain(table_name, operation, detail))
+    error._aws_code = detail.partition(":")[0]
+    return error
 
 
 def _explain(table_name: str, operation: str, detail: str) -> str:

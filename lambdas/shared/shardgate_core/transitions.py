@@ -88,6 +88,15 @@ def top_up(state: BucketState, amounts: Amounts) -> BucketState:
     return _with_limits(state._replace(held=state.held or in_debt), limits)
 
 
+def with_tokens(state: BucketState, tokens: Amounts) -> BucketState:
+    """For a process's own estimates, which are never stored."""
+    limits = {
+        name: limit._replace(tokens=tokens.get(name, limit.tokens))
+        for name, limit in state.limits.items()
+    }
+    return state._replace(limits=limits)
+
+
 def leave_room(
     before: BucketState, after: BucketState, room: Amounts, need: Amounts
 ) -> BucketState:

@@ -1,0 +1,125 @@
+"""What this process has admitted under overload without DynamoDB's word.
+
+The table is never told, so a bucket really holds its last images, projected forward, less this.
+Both the next unmetered request and the next metered one are held to that.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from shardgate_core.arithmetic import covers
+from shardgate_core.keys import BucketKey
+from shardgate_core.state import NOTHING, Amounts, Rule
+from shardgate_core.transitions import first_shard, open_quotas, with_tokens
+
+from ..atomic import Atomic
+from ..lru import Lru
+from .orders import less, sum_amounts
+from .reading import Reading, Refusal
+
+
+class _Use(NamedTuple):
+    """Of one limit."""
+
+    amount: float
+    epoch: int  # a reset forgives it
+    # A quota's is forgiven as its period ends. A rate's is repaid by the accrual that the table
+    # wastes, which begins when the table's bucket is full.
+    stands_until_ms: float
+
+    def left(self, rule: Rule, epoch: int, now_ms: int) -> float:
+        if epoch != self.epoch or (rule.is_quota and now_ms >= self.stands_until_ms):
+            return 0
+        if now_ms <= self.stands_until_ms:
+            return self.amount
+        return max(0, self.amount - rule.refill * (now_ms - self.stands_until_ms) / rule.period_ms)
+
+
+_Uses = Mapping[str, _Use]
+
+
+class UnmeteredUse:
+    """Safe on any thread."""
+
+    def __init__(self) -> None:
+        self._uses: Lru[BucketKey, Atomic[_Uses]] = Lru()
+
+    def bears_on(self, key: BucketKey) -> bool:
+        uses = self._uses.peek(key)
+        return uses is not None and bool(uses.get())
+
+    def take(self, last_seen: Reading, amounts: Amounts, *, forced: bool) -> Refusal | None:
+        bucket = _Estimate(last_seen)
+
+        def change(uses: _Uses) -> _Uses:
+            fits = forced or covers(bucket.available(uses), amounts)
+            return bucket.brought_up_to_date(uses, amounts if fits else NOTHING)
+
+        before, _ = self._uses.setdefault(last_seen.key, Atomic({})).update(change)
+        return None if forced else bucket.refusal(before, amounts)
+
+    def refusal(self, last_seen: Reading, amounts: Amounts, *, is_paid: bool) -> Refusal | None:
+        """For a metered request. With `is_paid`, `last_seen` already shows its debit."""
+        bucket, uses = _Estimate(last_seen), self._uses.setdefault(last_seen.key, Atomic({}))
+        _, current = uses.update(lambda old: bucket.brought_up_to_date(old, NOTHING))
+        if is_paid:
+            bucket.in_table = sum_amounts(
+                [bucket.in_table, {n: amounts[n] for n in bucket.in_table if n in amounts}]
+            )
+        return bucket.refusal(current, {n: amounts[n] for n in amounts if n in current})
+
+
+class _Estimate:
+    """A whole bucket at one moment. One that has never been seen is taken to be full."""
+
+    def __init__(self, last_seen: Reading) -> None:
+        self._key, self._sizing, _, self._now_ms = last_seen
+        states = last_seen.projected(self._now_ms)
+        rules = states[0].rules if states else self._sizing.rules_at(self._now_ms)
+        self._rules = [rule for rule in rules if not rule.soft]
+        self.in_table = {
+            rule.name: last_seen.total(rule.name) if states else rule.capacity
+            for rule in self._rules
+        }
+
+    def available(self, uses: _Uses) -> Amounts:
+        used = {rule.name: math.ceil(self._left(uses, rule)) for rule in self._rules}
+        return less(self.in_table, used)
+
+    def brought_up_to_date(self, uses: _Uses, added: Amounts) -> _Uses:
+        current = {}
+        for rule in self._rules:
+            left = self._left(uses, rule)
+            if (amount := left + added.get(rule.name, 0)) > 0:
+                until_ms = self._stands_until_ms(rule, uses[rule.name] if left else None)
+                current[rule.name] = _Use(amount, self._sizing.epoch, until_ms)
+        return current
+
+    def refusal(self, uses: _Uses, amounts: Amounts) -> Refusal | None:
+        available = self.available(uses)
+        if covers(available, amounts):
+            return None
+        state = first_shard(self._key, self._sizing, self._now_ms, 0)
+        rules = {rule.name: rule for rule in self._rules}
+        ends_ms = {
+            name: int(self._stands_until_ms(rules.get(name, rule), uses.get(name)))
+            for name, rule in ((rule.name, rule) for rule in state.unopened_quotas)
+        }
+        state = with_tokens(open_quotas(state, ends_ms), available)
+        reading = Reading(self._key, self._sizing, [state], self._now_ms)
+        return Refusal(reading, reading.admits_at_ms(amounts))
+
+    def _left(self, uses: _Uses, rule: Rule) -> float:
+        use = uses.get(rule.name)
+        return use.left(rule, self._sizing.epoch, self._now_ms) if use else 0
+
+    def _stands_until_ms(self, rule: Rule, running: _Use | None) -> float:
+        if not rule.is_quota:
+            missing = max(0, rule.capacity - self.in_table[rule.name])
+            return self._now_ms + missing * rule.period_ms / rule.refill
+        if rule.until_ms:
+            return rule.until_ms
+        # Its period runs from first use, which the table has not seen.
+        is_running = running is not None and running.stands_until_ms > self._now_ms
+        return running.stands_until_ms if running and is_running else self._now_ms + rule.period_ms
