@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import os
 import warnings
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from shardgate.local.emulator import Emulator
 
-from . import billing, chart, scale
+from . import billing, chart, cpu, scale
 from .meter import Meter
 from .overheads import OVERHEADS
 from .subjects import Peer, Shardgate
@@ -31,9 +32,17 @@ async def measure(benchmark, kind, meter):
         await subject.close()
 
 
+@contextlib.contextmanager
+def fresh_emulator():
+    """One for each benchmark, since it slows down as its streams fill."""
+    with Emulator() as emulator, Meter(emulator.port) as meter:
+        os.environ.update(emulator.environment, AWS_ENDPOINT_URL=meter.url)
+        yield meter
+
+
 def main():
     benchmarks = {benchmark.__name__: benchmark for benchmark in [*WORKLOADS, *OVERHEADS]}
-    known = [*benchmarks, "scale"]
+    known = [*benchmarks, "client_cpu", "scale"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
     parser.add_argument("--no-peer", action="store_true", help="measure shardgate alone")
@@ -46,17 +55,19 @@ def main():
     logging.getLogger("zae_limiter").setLevel(logging.CRITICAL)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
+    kinds = [Shardgate] if arguments.no_peer else [Shardgate, Peer]
     for name in [name for name in names if name in benchmarks]:
-        # An emulator each, since one slows down as its streams fill.
-        with Emulator() as emulator, Meter(emulator.port) as meter:
-            os.environ.update(emulator.environment, AWS_ENDPOINT_URL=meter.url)
-            for kind in [Shardgate] if arguments.no_peer else [Shardgate, Peer]:
+        with fresh_emulator() as meter:
+            for kind in kinds:
                 if figures := asyncio.run(measure(benchmarks[name], kind, meter)):
                     show(name, kind.name, figures)
                     if "cost" in figures:
-                        costs.setdefault(WORKLOADS[benchmarks[name]], {})[kind.name] = figures[
-                            "cost"
-                        ]
+                        title = WORKLOADS[benchmarks[name]]
+                        costs.setdefault(title, {})[kind.name] = figures["cost"]
+    if "client_cpu" in names:
+        with fresh_emulator() as meter:
+            for contender, figures in asyncio.run(cpu.run(kinds, meter)).items():
+                show("client_cpu", contender, figures)
     if "scale" in names:
         show("scale", Shardgate.name, scale.run())
     if arguments.chart:

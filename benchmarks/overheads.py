@@ -1,4 +1,4 @@
-"""What the code itself costs: CPU, import time, and the aggregator's time and memory."""
+"""What the code itself costs: a cached refusal, import time, and the aggregator's work."""
 
 import asyncio
 import contextlib
@@ -14,41 +14,7 @@ import boto3
 from shardgate.local.stream import StreamReader
 
 from .subjects import RESOURCE
-from .workloads import BOTH, LAMBDA_CONTEXT, ONE, request, roomy
-
-CALLS = 300
-
-
-def _cpu_ms(action):
-    action()
-    started = time.process_time()
-    for _ in range(CALLS):
-        action()
-    return 1000 * (time.process_time() - started) / CALLS
-
-
-async def client_cpu(subject, meter):
-    """Milliseconds of CPU per acquire, on all of the process's threads."""
-    await subject.create(roomy(subject))
-    client, blocking = await subject.client(), subject.blocking_client()
-
-    def acquire():
-        with blocking.acquire("e", RESOURCE, BOTH):
-            pass
-
-    await request(subject, client, "e")
-    started = time.process_time()
-    for _ in range(CALLS):
-        await request(subject, client, "e")
-    asyncio_ms = 1000 * (time.process_time() - started) / CALLS
-    sdk = boto3.client("dynamodb")
-    update = {
-        "Key": {"PK": {"S": "bare"}, "SK": {"S": "bare"}},
-        "UpdateExpression": "ADD n :n",
-        "ExpressionAttributeValues": {":n": {"N": "1"}},
-    }
-    bare_ms = _cpu_ms(lambda: sdk.update_item(TableName=subject.table, **update))
-    return {"asyncio_ms": asyncio_ms, "blocking_ms": _cpu_ms(acquire), "bare_boto3_ms": bare_ms}
+from .workloads import LAMBDA_CONTEXT, ONE, request
 
 
 async def cached_refusal(subject, meter):
@@ -114,4 +80,4 @@ async def aggregator_batches(subject, meter):
     return results
 
 
-OVERHEADS = [client_cpu, cached_refusal, import_time, aggregator_batches]
+OVERHEADS = [cached_refusal, import_time, aggregator_batches]

@@ -35,8 +35,8 @@ class Shardgate:
         await self._clients[-1].peek("warm-up", RESOURCE)
         return self._clients[-1]
 
-    def blocking_client(self):
-        return shardgate.RateLimiter(self.table, endpoint_url=self.url)
+    def blocking_client(self, **options):
+        return shardgate.RateLimiter(self.table, endpoint_url=self.url, **options)
 
     async def adjust(self, lease, amounts):
         await lease.adjust(amounts)

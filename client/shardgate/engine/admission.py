@@ -214,12 +214,18 @@ class Admission:
             yield from lanes.give_back_quietly(early.link.plan, early.receipts, self._deadline)
 
     def _debit(self, holdings: list[Holding]) -> Flow[dict[Holding, Refusal]]:
+        refusals, errors = {}, []
         outcomes = yield from attempt_all([self._debit_one(holding) for holding in holdings])
-        errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
-        refusals = {h: o for h, o in zip(holdings, outcomes, strict=True) if isinstance(o, Refusal)}
+        for holding, outcome in zip(holdings, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                errors.append(outcome)
+            elif outcome is not None:
+                refusals[holding] = outcome
+        if not errors:
+            return refusals
         # A definite answer from one bucket outranks another's silence, which might fail open.
         definite = [error for error in errors if not isinstance(error, RateLimiterUnavailable)]
-        if definite or (errors and not refusals):
+        if definite or not refusals:
             raise (definite or errors)[0]
         return refusals
 

@@ -15,7 +15,6 @@ from .bucket import Bucket
 from .gather import gather
 from .orders import Debited, Order, Receipt, charge_of, less
 from .reading import Refusal
-from .repository import is_short_stored
 
 _OTHER_SHARDS_TRIED: Final = 2
 
@@ -68,9 +67,13 @@ class Debit:
         bucket = self._bucket
         tried: set[int] = set()
         for _ in range(1 + _OTHER_SHARDS_TRIED):
-            if not (pending := self._refuse_from_cache()):
+            if not (pending := self._pending()):
                 return
-            avoided = tried | self._known_short(pending[0].amounts)
+            avoided = tried
+            if any(bucket.view.has_short_shard(order.amounts) for order in pending):
+                if not (pending := self._refuse_from_cache()):
+                    return
+                avoided = tried | self._known_short(pending[0].amounts)
             shard = bucket.repository.select_shard(bucket.view.count, avoided)
             if shard is None:
                 break
@@ -89,7 +92,7 @@ class Debit:
 
     def _known_short(self, amounts: Amounts) -> set[int]:
         bucket = self._bucket
-        if not any(is_short_stored(state, amounts) for state in bucket.view.last.values()):
+        if not bucket.view.has_short_shard(amounts):
             return set()
         known = bucket.known()
         return known.keys() - bucket.reading(known.values()).covering_shards(amounts)

@@ -7,6 +7,7 @@ refused batch holds up no refund.
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Final, NamedTuple
 
 from shardgate_core.effects import Flow, Signal, Spawn, Wait
@@ -78,10 +79,11 @@ class Lanes:
         except ShardgateError:
             pass  # the flush has logged it, or is still at work
 
-    def _flush_debits(self, plan: Plan) -> Flow[None]:
-        def give_back(receipts: list[Receipt]) -> Flow[None]:
-            return self.give_back_quietly(plan, receipts, self._new_deadline())
+    def _give_back_in_its_own_time(self, plan: Plan, receipts: list[Receipt]) -> Flow[None]:
+        return self.give_back_quietly(plan, receipts, self._new_deadline())
 
+    def _flush_debits(self, plan: Plan) -> Flow[None]:
+        give_back = partial(self._give_back_in_its_own_time, plan)
         try:
             while orders := self._debits[plan]:
                 self._debits[plan] = []

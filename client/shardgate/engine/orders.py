@@ -91,8 +91,15 @@ def counters_of(amounts: Amounts, counter_prefix: str) -> dict[str, int]:
 
 
 def charge_of(orders: Iterable[Order]) -> Charge:
-    parts = [(order.amounts, counters_of(order.amounts, order.counter_prefix)) for order in orders]
-    return Charge(sum_amounts(p[0] for p in parts), sum_amounts(p[1] for p in parts))
+    tokens: dict[str, int] = {}
+    counters: dict[str, int] = {}
+    for order in orders:
+        for name, amount in order.amounts.items():
+            tokens[name] = tokens.get(name, 0) + amount
+            if amount:
+                counter = order.counter_prefix + name
+                counters[counter] = counters.get(counter, 0) + amount
+    return Charge(tokens, counters)
 
 
 def carve(receipts: list[Receipt], amounts: Amounts) -> list[Receipt]:

@@ -102,18 +102,22 @@ class View:
 
     def looks_short(self, amounts: Amounts) -> bool:
         """Whether every shard seen, however long ago, had too little stored."""
-        return bool(self.last) and all(is_short_stored(s, amounts) for s in self.last.values())
+        return 0 < len(self.last) == self._count_short(amounts)
+
+    def has_short_shard(self, amounts: Amounts) -> bool:
+        return self._count_short(amounts) > 0
 
     def note_contention(self, now_ms: int) -> None:
         self._contended_ms = now_ms
 
-
-def is_short_stored(state: BucketState, amounts: Amounts) -> bool:
-    for name, amount in amounts.items():
-        limit = state.limits.get(name)
-        if limit and limit.tokens < amount and not (limit.rule.soft or limit.dormant):
-            return True
-    return False
+    def _count_short(self, amounts: Amounts) -> int:
+        count = 0
+        for state in self.last.values():
+            for name, amount in amounts.items():
+                if name in state.limits and state.limits[name].is_short_of(amount):
+                    count += 1
+                    break
+        return count
 
 
 class Repository:
@@ -129,6 +133,8 @@ class Repository:
 
         A hash of the entity would send all of a hot entity's writes to the same shard.
         """
+        if shard_count == 1 and not short:
+            return 0
         candidates = [shard for shard in range(shard_count) if shard not in short]
         return self._rng.choice(candidates) if candidates else None
 

@@ -21,10 +21,11 @@ _IDLE_SECONDS: Final = 30.0
 class Owner:
     """Its thread starts with the first job, and ends when it has long had nothing to do."""
 
-    def __init__(self, on_rest: Callable[[], None]) -> None:
+    def __init__(self, after_round: Callable[[], None], on_rest: Callable[[], None]) -> None:
         self.timers = TimerQueue(time.monotonic)
         self.rounds = 0  # shows that it is alive
         self.is_broken = False
+        self._after_round = after_round
         self._on_rest = on_rest
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         # Taken by the new thread, not by its starter: any number may be started, and one stays.
@@ -81,3 +82,4 @@ class Owner:
                 del job  # or it would keep a finished request alive
             timers.run_due()
             self.rounds += 1
+            self._after_round()

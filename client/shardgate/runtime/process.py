@@ -30,17 +30,11 @@ class PerProcess(Generic[T]):
         self._current: Atomic[tuple[ProcessId, T] | None] = Atomic(None)
 
     def get(self) -> T:
-        current = self._usable(self._current.get()) or self._current.update(self._renew)[1]
-        assert current is not None
-        return current[1]
-
-    def _usable(self, current: tuple[ProcessId, T] | None) -> tuple[ProcessId, T] | None:
+        current = self._current.get()
         if current and current[0] == process_id() and not self._is_broken(current[1]):
-            return current
-        return None
-
-    def _renew(self, current: tuple[ProcessId, T] | None) -> tuple[ProcessId, T]:
-        return self._usable(current) or (process_id(), self._make())
+            return current[1]
+        self._current.update(lambda now: (process_id(), self._make()) if now is current else now)
+        return self.get()
 
 
 def _count_fork() -> None:

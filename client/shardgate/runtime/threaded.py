@@ -43,7 +43,7 @@ class _Errand(Generic[T]):
         self._is_withdrawn = True
 
     def begin(self, scheduler: Scheduler, wake: Callable[[], object]) -> None:
-        def end(answer: T | Exception) -> None:
+        def end(answer: Any) -> None:
             self.answers.append(answer)
             wake()
 
@@ -60,7 +60,7 @@ class _Errand(Generic[T]):
 class ThreadedRuntime:
     def __init__(self, client: Client, most_calls: int, on_reply: Callable[[Reply], None]) -> None:
         self._client = client
-        self._owner = Owner(on_rest=self._rest)
+        self._owner = Owner(after_round=self._wake_loops, on_rest=self._rest)
         self._workers = Workers(client, self._owner.post, _THREADS_PER_CALL * most_calls)
         self._scheduler = Scheduler(self._owner.timers, self._workers, most_calls, on_reply)
         self._answered: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
@@ -134,15 +134,15 @@ class ThreadedRuntime:
 
     def _wake_task(self, loop: asyncio.AbstractEventLoop, woken: asyncio.Future[None]) -> None:
         """Waking a loop is a system call, so one round's answers share it."""
-        if not self._answered:
-            self._owner.timers.call_later(0, self._wake_loops)
         self._answered.setdefault(loop, []).append(woken)
 
     def _wake_loops(self) -> None:
-        answered, self._answered = self._answered, {}
-        for loop, futures in answered.items():
-            with suppress(RuntimeError):  # the loop has closed
+        while self._answered:
+            loop, futures = self._answered.popitem()
+            try:
                 loop.call_soon_threadsafe(_wake_all, futures)
+            except RuntimeError:
+                continue  # the loop has closed
 
     def _rest(self) -> None:
         self._workers.dismiss()

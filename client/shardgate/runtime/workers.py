@@ -7,7 +7,6 @@ look-ups or to a refresh of the credentials.
 import queue
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -84,8 +83,10 @@ class Workers:
             return exception_reply(error)
 
     def _tell_owner(self, job: Callable[[], object]) -> None:
-        with suppress(CannotStartThread):  # the owner had gone to rest, so no flow is waiting
+        try:
             self._post(job)
+        except CannotStartThread:
+            return  # the owner had gone to rest, so no flow is waiting
 
     def _finish(self, jobs: _Jobs, deliver: Deliver, reply: Reply) -> None:
         if jobs is self._jobs:

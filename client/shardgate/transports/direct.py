@@ -54,7 +54,7 @@ class DirectClient:
             reply = exception_reply(error)
         else:
             body = _encode(call.params).encode()
-            headers = route.signer.headers(call.operation, body, time.time())
+            headers = route.signer.sign(call.operation, body, time.time())
             reply = route.pool.post(body, headers, call.deadline)
         self._opened.note(opened, reply)
         return reply

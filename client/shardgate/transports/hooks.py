@@ -3,9 +3,11 @@
 Calls must then go through the SDK, or a user's mocked test would reach the network.
 """
 
+import http.client
+import operator
 from functools import lru_cache
 from types import FunctionType
-from typing import Any, Final
+from typing import Any
 
 from botocore.client import BaseClient
 from botocore.endpoint import Endpoint
@@ -13,28 +15,34 @@ from botocore.handlers import BUILTIN_HANDLERS
 from botocore.httpsession import URLLib3Session
 from urllib3 import HTTPConnectionPool
 
-# The methods that a call passes through, each with the package that defines it.
-_SENDING_METHODS: Final = (
-    (vars(BaseClient), "_make_api_call", "botocore."),
-    (vars(BaseClient), "_make_request", "botocore."),
-    (vars(Endpoint), "make_request", "botocore."),
-    (vars(Endpoint), "_send", "botocore."),
-    (vars(URLLib3Session), "send", "botocore."),
-    (vars(HTTPConnectionPool), "urlopen", "urllib3."),
-)
+_found_unpatched: tuple[object, ...] = ()
 
 
 def sdk_is_hooked() -> bool:
+    global _found_unpatched
     for handler in _added_handlers(len(BUILTIN_HANDLERS)):
         if getattr(handler, "enabled", True):  # moto's is there from its import on, switched off
             return True
-    for methods, name, package in _SENDING_METHODS:
-        method = methods.get(name)
-        if method is not None and not (
-            type(method) is FunctionType and method.__globals__["__name__"].startswith(package)
-        ):
-            return True
+    on_the_way = (
+        BaseClient._make_api_call,
+        BaseClient._make_request,
+        Endpoint.make_request,
+        URLLib3Session.send,
+        HTTPConnectionPool.urlopen,
+        http.client.HTTPConnection.connect,  # vcrpy replaces the whole class
+    )
+    # By identity, as a tracer's wrapper equals what it wraps.
+    if _found_unpatched and all(map(operator.is_, on_the_way, _found_unpatched)):
+        return False
+    if not all(map(_is_original, on_the_way)):
+        return True
+    _found_unpatched = on_the_way
     return False
+
+
+def _is_original(method: object) -> bool:
+    packages = "botocore.", "urllib3.", "http.client"
+    return type(method) is FunctionType and method.__globals__["__name__"].startswith(packages)
 
 
 def count_sdk_handlers() -> int:

@@ -1,4 +1,4 @@
-"""Keep-alive connections to one URL, on the standard library's HTTP client."""
+"""Keep-alive connections to one URL. The standard library's client opens them."""
 
 import http.client
 import ssl
@@ -11,10 +11,11 @@ from urllib.parse import urlsplit
 from botocore.httpsession import ProxyConfiguration, get_cert_path
 from urllib3.util import wait_for_read
 
-from shardgate_core.replies import CHECKSUM_HEADER, Outcome, Reply, http_reply
+from shardgate_core.replies import Outcome, Reply, http_reply
 
 from ..runtime.process import ProcessId, process_id
 from ..runtime.workers import TOO_LATE
+from .exchange import exchange, header_lines
 
 # Load balancers and NAT gateways forget a connection without a word, some after a minute.
 _LONGEST_IDLE_SECONDS: Final = 50.0
@@ -50,10 +51,13 @@ class ConnectionPool:
             self._tls = _tls_context(get_cert_path(ca_bundle or True), process_id())
         # A proxy tunnels TLS, and forwards anything else.
         is_forwarded = self._proxy and not self._tls
-        self._target = url if is_forwarded else self._parts.path or "/"
-        self._headers = {"User-Agent": "shardgate", **(self._proxy_headers if is_forwarded else {})}
+        target = url if is_forwarded else self._parts.path or "/"
+        headers = {"User-Agent": "shardgate", "Accept-Encoding": "identity"}
+        headers |= self._proxy_headers if is_forwarded else {}
+        self._request_start = f"POST {target} HTTP/1.1\r\n{header_lines(headers)}"
 
-    def post(self, body: bytes, headers: dict[str, str], deadline: float) -> Reply:
+    def post(self, body: bytes, headers: str, deadline: float) -> Reply:
+        """`headers` are whole lines."""
         try:
             connection = self._take_idle() or self._connect()
         except (OSError, http.client.HTTPException) as error:
@@ -61,17 +65,18 @@ class ConnectionPool:
         if time.monotonic() >= deadline:  # the flow has moved on
             self._idle.append(_Idle(connection, time.time()))
             return TOO_LATE
+        head = f"{self._request_start}{headers}Content-Length: {len(body)}\r\n\r\n"
         try:
-            connection.request("POST", self._target, body, headers | self._headers)
-            response = connection.getresponse()
-            content = response.read()
+            response = exchange(connection.sock, head.encode() + body)
         except (OSError, http.client.HTTPException) as error:
             connection.close()
             self.close()  # whatever killed this connection has probably killed the idle ones too
             return self._failure(Outcome.UNKNOWN, error)
-        if not response.will_close:
+        if response.is_last:
+            connection.close()
+        else:
             self._idle.append(_Idle(connection, time.time()))
-        return http_reply(response.status, content, response.headers[CHECKSUM_HEADER])
+        return http_reply(response.status, response.content, response.checksum)
 
     def close(self) -> None:
         while idle := self._pop_idle():

@@ -3,15 +3,25 @@
 import hashlib
 import hmac
 import time
-from functools import lru_cache
-from typing import Final
+from typing import Final, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from botocore.utils import normalize_url_path
 
+from .exchange import header_lines
+
 _CONTENT_TYPE: Final = "application/x-amz-json-1.0"
 _ALGORITHM: Final = "AWS4-HMAC-SHA256"
 _DEFAULT_PORTS: Final = {"http": 80, "https": 443}
+
+
+class _Second(NamedTuple):
+    """What all the requests of one second have in common."""
+
+    epoch_seconds: int
+    request_start: str  # of the canonical request
+    signature_start: hmac.HMAC
+    headers_start: str
 
 
 class Signer:
@@ -25,43 +35,47 @@ class Signer:
         if parts.port not in (None, _DEFAULT_PORTS.get(parts.scheme)):
             host = f"{host}:{parts.port}"
         self._region = region
-        self._access_key = access_key
-        self._signing_key = lru_cache(maxsize=1)(lambda day: _signing_key(secret_key, day, region))
-        self._headers = {"Host": str(host), "Content-Type": _CONTENT_TYPE}
-        self._token_line = ""
-        self._signed_names = "content-type;host;x-amz-date;x-amz-target"
-        if token:
-            self._headers["X-Amz-Security-Token"] = token
-            self._token_line = f"x-amz-security-token:{' '.join(token.split())}\n"
-            self._signed_names = "content-type;host;x-amz-date;x-amz-security-token;x-amz-target"
-        path = quote(normalize_url_path(parts.path), safe="/~")
-        self._request_start = f"POST\n{path}\n\ncontent-type:{_CONTENT_TYPE}\nhost:{host}\n"
+        self._access_key = "".join(access_key.split())
+        self._secret_key = secret_key
+        # Each of these is signed in the order of its name.
+        first = {"content-type": _CONTENT_TYPE, "host": str(host)}
+        last = {"x-amz-security-token": token} if token else {}
+        self._first_lines, self._last_lines = header_lines(first), header_lines(last)
+        self._names = ";".join([*first, "x-amz-date", *last, "x-amz-target"])
+        self._path = quote(normalize_url_path(parts.path), safe="/~")
+        self._latest: _Second | None = None
 
-    def headers(self, operation: str, body: bytes, now: float) -> dict[str, str]:
-        timestamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
-        day, target = timestamp[:8], f"DynamoDB_20120810.{operation}"
+    def sign(self, operation: str, body: bytes, now: float) -> str:
+        """The request's header lines, its signature among them."""
+        second = self._latest
+        if second is None or second.epoch_seconds != int(now):
+            second = self._latest = self._prepare(int(now))
+        target = f"DynamoDB_20120810.{operation}"
         canonical_request = (
-            f"{self._request_start}x-amz-date:{timestamp}\n{self._token_line}"
-            f"x-amz-target:{target}\n\n{self._signed_names}\n{hashlib.sha256(body).hexdigest()}"
+            f"{second.request_start}x-amz-target:{target}\n\n{self._names}\n"
+            f"{hashlib.sha256(body).hexdigest()}"
         )
-        scope = f"{day}/{self._region}/dynamodb/aws4_request"
-        digest = hashlib.sha256(canonical_request.encode()).hexdigest()
-        text = f"{_ALGORITHM}\n{timestamp}\n{scope}\n{digest}"
-        signature = self._signing_key(day).copy()
-        signature.update(text.encode())
-        return {
-            **self._headers,
-            "X-Amz-Date": timestamp,
-            "X-Amz-Target": target,
-            "Authorization": (
-                f"{_ALGORITHM} Credential={self._access_key}/{scope}, "
-                f"SignedHeaders={self._signed_names}, Signature={signature.hexdigest()}"
+        signature = second.signature_start.copy()
+        signature.update(hashlib.sha256(canonical_request.encode()).hexdigest().encode())
+        return f"x-amz-target: {target}\r\n{second.headers_start}{signature.hexdigest()}\r\n"
+
+    def _prepare(self, epoch_seconds: int) -> _Second:
+        timestamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(epoch_seconds))
+        scope = timestamp[:8], self._region, "dynamodb", "aws4_request"
+        key = f"AWS4{self._secret_key}".encode()
+        for part in scope:
+            key = hmac.digest(key, part.encode(), "sha256")
+        lines = f"{self._first_lines}x-amz-date: {timestamp}\r\n{self._last_lines}"
+        canonical_lines = "".join(line.replace(": ", ":", 1) + "\n" for line in lines.splitlines())
+        return _Second(
+            epoch_seconds,
+            request_start=f"POST\n{self._path}\n\n{canonical_lines}",
+            signature_start=hmac.new(
+                key, f"{_ALGORITHM}\n{timestamp}\n{'/'.join(scope)}\n".encode(), "sha256"
             ),
-        }
-
-
-def _signing_key(secret_key: str, day: str, region: str) -> hmac.HMAC:
-    key = f"AWS4{secret_key}".encode()
-    for part in (day, region, "dynamodb", "aws4_request"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    return hmac.new(key, digestmod="sha256")
+            headers_start=(
+                f"{lines}authorization: {_ALGORITHM} "
+                f"Credential={self._access_key}/{'/'.join(scope)}, "
+                f"SignedHeaders={self._names}, Signature="
+            ),
+        )

@@ -27,6 +27,7 @@ TOKENS: Final = "tk:"
 REFUNDED: Final = "rt:"
 WRITE_ID_ATTRIBUTES: Final = ("w0", "w1", "w2", "w3")
 
+_COUNTER_PREFIXES: Final = (OWN_USE, DESCENDANTS_USE)
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
 _SOFT, _INLINE, _DORMANT = 1, 2, 4
 
@@ -112,14 +113,15 @@ def decode(item: Item) -> BucketState:
 def _decode(item: Item) -> BucketState:
     header, packed_limits = _unpack(item["st"]["S"])
     epoch, wcu_per_second, created_by, created_hour, split_ms, held, split_off = header
-    recent: list[dict[int, int]] = [{} for _ in packed_limits]
+    limits, recent = {}, []
+    for rule, carry, bonus, dormant in packed_limits:
+        tokens, refunded = int(item[TOKENS + rule.name]["N"]), item.get(REFUNDED + rule.name)
+        refunded = int(refunded["N"]) if refunded else 0
+        slots: dict[int, int] = {}
+        recent.append(slots)
+        limits[rule.name] = LimitState(rule, tokens, carry, bonus, refunded, slots, dormant)
     for key, used in item["ru"]["M"].items():
         recent[int(key[0], 36)][int(key[1:], 36)] = int(used["N"])
-    limits = {}
-    for (rule, carry, bonus, dormant), slots in zip(packed_limits, recent, strict=True):
-        tokens = int(item[TOKENS + rule.name]["N"])
-        refunded = int(item.get(REFUNDED + rule.name, {"N": 0})["N"])
-        limits[rule.name] = LimitState(rule, tokens, carry, bonus, refunded, slots, dormant)
     bucket_key, shard = parse_bucket_key(item["PK"]["S"])
     return BucketState(
         key=bucket_key,
@@ -139,10 +141,10 @@ def _decode(item: Item) -> BucketState:
         basis=int(item["bs"]["N"]),
         counters=decode_counters(item),
         usage_hour=int(item["hr"]["N"]),
-        write_ids=tuple(item[attribute]["S"] for attribute in WRITE_ID_ATTRIBUTES),
+        write_ids=(item["w0"]["S"], item["w1"]["S"], item["w2"]["S"], item["w3"]["S"]),
         slot_room=int(item["rm"]["N"]),
         expires_ms=int(item["ttl"]["N"]) * 1000 if "ttl" in item else NEVER_MS,
-        created_by=Writer(created_by),
+        created_by=created_by,
         created_hour=created_hour,
         split_ms=split_ms,
         split_off=None if split_off is None else dict(zip(limits, split_off, strict=True)),
@@ -151,8 +153,7 @@ def _decode(item: Item) -> BucketState:
 
 
 def decode_counters(item: Item) -> dict[str, int]:
-    prefixes = (OWN_USE, DESCENDANTS_USE)
-    return {name: int(value["N"]) for name, value in item.items() if name.startswith(prefixes)}
+    return {name: int(item[name]["N"]) for name in item if name.startswith(_COUNTER_PREFIXES)}
 
 
 def _pack(state: BucketState) -> str:
@@ -177,6 +178,7 @@ def _pack(state: BucketState) -> str:
 @lru_cache(maxsize=1024)
 def _unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]]]:
     header, *rows = json.loads(packed)
+    header[2] = Writer(header[2])
     limits = []
     for row in rows:
         name, capacity, refill, period_ms, carry, flags, until_ms, slowest, bonus = (row + [0] * 9)[

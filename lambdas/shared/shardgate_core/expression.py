@@ -11,18 +11,21 @@ class Update:
         self.removes: list[str] = []
         self._key = key
         self._names: dict[str, str] = {}
+        self._numbers: dict[int, str] = {}
         self._values: Item = {}
 
     def name(self, attribute: str) -> str:
         return self._names.setdefault(attribute, f"#{len(self._names)}")
 
     def value(self, value: int | str | Item) -> str:
-        placeholder = f":{len(self._values)}"
+        """Equal numbers share a placeholder."""
         if isinstance(value, int):
-            value = {"N": str(value)}
-        elif isinstance(value, str):
-            value = {"S": value}
-        self._values[placeholder] = value
+            if value not in self._numbers:
+                placeholder = self._numbers[value] = f":{len(self._values)}"
+                self._values[placeholder] = {"N": str(value)}
+            return self._numbers[value]
+        placeholder = f":{len(self._values)}"
+        self._values[placeholder] = {"S": value} if isinstance(value, str) else value
         return placeholder
 
     def require(self, path: str, comparison: str, value: int | str) -> None:
@@ -37,12 +40,14 @@ class Update:
 
     def params(self) -> Item:
         """The parameters of `UpdateItem`. Either way the reply carries the item, at no cost."""
-        clauses = (("SET", self.sets), ("ADD", self.adds), ("REMOVE", self.removes))
+        expression = "SET " + ", ".join(self.sets)  # every write sets its id
+        if self.adds:
+            expression += " ADD " + ", ".join(self.adds)
+        if self.removes:
+            expression += " REMOVE " + ", ".join(self.removes)
         params = {
             "Key": self._key,
-            "UpdateExpression": " ".join(
-                f"{v} {', '.join(parts)}" for v, parts in clauses if parts
-            ),
+            "UpdateExpression": expression,
             "ConditionExpression": " AND ".join(self.conditions),
             "ExpressionAttributeValues": dict(self._values),
             "ReturnValues": "ALL_NEW",

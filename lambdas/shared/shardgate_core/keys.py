@@ -6,6 +6,7 @@ A partition key is `{namespace}/{KIND}#{part}#...`, so IAM can confine a role by
 import re
 import zlib
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 Item = dict[str, Any]
@@ -83,8 +84,7 @@ class BucketKey(NamedTuple):
     resource: str
 
     def item_key(self, shard: int) -> Item:
-        key = partition(self.namespace, Kind.BUCKET, self.entity_id, self.resource, shard)
-        return item_key(key, BUCKET_SORT_KEY)
+        return item_key(_shard_partition(self, shard), BUCKET_SORT_KEY)
 
     def resource_index_key(self) -> str:
         return partition(self.namespace, Kind.RESOURCE, self.resource, spread(self.entity_id))
@@ -93,6 +93,12 @@ class BucketKey(NamedTuple):
         return partition(self.namespace, Kind.ENTITY, self.entity_id)
 
 
+@lru_cache(maxsize=1024)
+def _shard_partition(key: BucketKey, shard: int) -> str:
+    return partition(key.namespace, Kind.BUCKET, key.entity_id, key.resource, shard)
+
+
+@lru_cache(maxsize=1024)
 def parse_bucket_key(partition_key: str) -> tuple[BucketKey, int]:
     namespace, kind, parts = parse_partition(partition_key)
     if kind is not Kind.BUCKET or len(parts) != 3:

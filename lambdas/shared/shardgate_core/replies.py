@@ -9,6 +9,8 @@ from .keys import Item
 
 CHECKSUM_HEADER: Final = "x-amz-crc32"
 
+_decode_json = json.JSONDecoder().decode
+
 
 class Outcome(Enum):
     OK = auto()
@@ -119,7 +121,7 @@ def _verify(content: bytes, checksum: str | None) -> None:
 
 
 def _json_object(content: bytes) -> Item:
-    body = json.loads(content)
+    body = _decode_json(content.decode())
     if not isinstance(body, dict):
         raise ValueError("it is not a JSON object")
     return body

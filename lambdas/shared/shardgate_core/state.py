@@ -88,6 +88,10 @@ class LimitState(NamedTuple):
     dormant: bool = False  # left the policy, and is kept so that it does not return full
     renewed: bool = False  # starts afresh, whatever the item holds by now; not stored
 
+    def is_short_of(self, amount: int) -> bool:
+        """Whether the stored tokens alone would refuse `amount`."""
+        return self.tokens < amount and not (self.rule.soft or self.dormant)
+
 
 class Charge(NamedTuple):
     """What one write takes or gives: tokens by limit name, usage by counter name."""
@@ -153,7 +157,11 @@ class BucketState(NamedTuple):
     @property
     def unopened_quotas(self) -> list[Rule]:
         """The quotas that run from first use and have not had it."""
-        return [rule for rule in self.rules if rule.is_quota and not rule.until_ms]
+        return [
+            limit.rule
+            for limit in self.limits.values()
+            if limit.rule.is_quota and not (limit.rule.until_ms or limit.dormant)
+        ]
 
     @property
     def valid_until_ms(self) -> int:

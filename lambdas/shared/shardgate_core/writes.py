@@ -66,19 +66,18 @@ def debit(target: Target, charge: Charge, now_ms: int, write_id: str) -> Write:
 
 def debit_would_pass(state: BucketState, target: Target, charge: Charge, now_ms: int) -> bool:
     """The condition of `debit`, on an image. It only picks a route: DynamoDB still decides."""
-    limits = state.limits
+    slots = 0
+    for name, limit in state.limits.items():
+        slots += len(limit.recent)
+        if name in charge.tokens and limit.is_short_of(charge.tokens[name]):
+            return False
     return (
         state.is_stored
         and state.stamp == target.stamp
         and now_ms < state.valid_until_ms
         and state.usage_hour <= now_ms // HOUR_MS
         and 1 <= state.wcu <= target.wcu_per_second
-        and sum(len(limit.recent) for limit in limits.values()) <= state.slot_room
-        and all(
-            rule.soft or limits[rule.name].tokens >= charge.tokens[rule.name]
-            for rule in target.rules
-            if rule.name in charge.tokens
-        )
+        and slots <= state.slot_room
     )
 
 
