@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardgate.local.emulator import Emulator
 
-from . import billing, chart, cpu, scale
+from . import billing, chart, cpu, overload, scale
 from .meter import Meter
 from .overheads import OVERHEADS
 from .subjects import Peer, Shardgate
@@ -42,7 +42,7 @@ def fresh_emulator():
 
 def main():
     benchmarks = {benchmark.__name__: benchmark for benchmark in [*WORKLOADS, *OVERHEADS]}
-    known = [*benchmarks, "client_cpu", "scale"]
+    known = [*benchmarks, "client_cpu", "overload", "million_ids", "scale"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
     parser.add_argument("--no-peer", action="store_true", help="measure shardgate alone")
@@ -68,10 +68,17 @@ def main():
         with fresh_emulator() as meter:
             for contender, figures in asyncio.run(cpu.run(kinds, meter)).items():
                 show("client_cpu", contender, figures)
+    for offer, mode in overload.CASES if "overload" in names else ():
+        with fresh_emulator():
+            figures = overload.in_new_process(overload.overloaded, offer, mode)
+            show(f"overload: {offer.__name__}", mode, figures)
+    if "million_ids" in names:
+        show("million_ids", Shardgate.name, overload.in_new_process(overload.million_ids))
     if "scale" in names:
         show("scale", Shardgate.name, scale.run())
     if arguments.chart:
         arguments.chart.write_text(chart.render(costs))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -6,6 +6,8 @@ from collections.abc import Coroutine, Generator, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Final, Self
 
+from shardgate_core.errors import ShardgateError
+
 from .base_limiter import BaseLimiter, Started
 from .engine.request import Grant, Request, make_ask, make_request
 from .errors import RateLimitExceeded
@@ -49,7 +51,8 @@ class _Acquiring(Coroutine[Any, Any, AsyncLease]):
 class AsyncRateLimiter(BaseLimiter):
     """`RateLimiter`, awaited. One instance serves any number of event loops, threads and forks."""
 
-    _yielded_at = 0.0
+    # The id of the task that was last answered without waiting, and since when it has not yielded.
+    _hurrying = 0, 0.0
 
     def acquire(
         self,
@@ -107,13 +110,25 @@ class AsyncRateLimiter(BaseLimiter):
         """A loop over answers that need no waiting must not starve other tasks."""
         try:
             grant = started.engine.begin(request, started.runtime.start)
-        except RateLimitExceeded:
-            await asyncio.sleep(0)
+        except ShardgateError as error:
+            is_cached = isinstance(error, RateLimitExceeded) and not request.trace.degraded
+            if is_cached or self._has_hurried_too_long():
+                await asyncio.sleep(0)
             raise
-        if grant and time.monotonic() - self._yielded_at > _LONGEST_TURN_SECONDS:
+        if grant and self._has_hurried_too_long():
             await asyncio.sleep(0)
-            self._yielded_at = time.monotonic()
         return grant
+
+    def _has_hurried_too_long(self) -> bool:
+        task_id, now = id(asyncio.current_task()), time.monotonic()
+        last_task_id, since = self._hurrying
+        if task_id != last_task_id:
+            self._hurrying = task_id, now
+            return False
+        if now - since < _LONGEST_TURN_SECONDS:
+            return False
+        self._hurrying = 0, now
+        return True
 
     async def _change_lease(self, operation: Operation) -> None:
         runtime, engine = self._in_process.get()

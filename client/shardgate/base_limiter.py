@@ -47,7 +47,7 @@ class Started(NamedTuple):
 
     def answer_alone(self, request: Request, error: NoAnswer) -> Grant:
         self.abandon(request)
-        return self.engine.answer_alone(request, RateLimiterUnavailable(str(error)))
+        return self.engine.answer_alone(request, str(error))
 
 
 class BaseLimiter:

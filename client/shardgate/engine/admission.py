@@ -34,14 +34,16 @@ class Admission:
             try:
                 chain = yield from self._admit()
                 return Grant(chain, self._holdings, request.demand, context.env)
-            except RateLimiterUnavailable as error:
+            except RateLimiterUnavailable:
                 if request.abandoned:
                     raise
                 probe_key = SYSTEM.item_key(context.settings.namespace)
                 yield from context.breaker.on_timeout(
                     request.answers_before, context.new_table, probe_key
                 )
-                return context.fallback.admit(request, error, self._holdings)
+                if grant := context.fallback.admit(request, self._holdings):
+                    return grant
+                raise
             finally:
                 if request.trace.calls and self._deadline:
                     context.turns.note_duration(context.env.monotonic() - self._began)

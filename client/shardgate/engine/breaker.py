@@ -31,6 +31,8 @@ class Breaker:
         self.answers = 0  # a request notes this as it begins
         self._monotonic = monotonic
         self._open_seconds = timeout + 2 * _PROBE_INTERVAL_SECONDS
+        self._shortest_outage_seconds = timeout / 2
+        self._answered_at = float("-inf")
         self._failed_requests = 0
         self._open_until = float("-inf")
         self._probes_left = 0
@@ -46,7 +48,11 @@ class Breaker:
 
     def is_outage(self, answers_before: int) -> bool:
         """Whether DynamoDB is why a request got no answer, rather than this process's load."""
-        return self.is_open() or (self.answers == answers_before and self._latest[0] in _SILENCES)
+        return self.is_open() or (
+            self._latest[0] in _SILENCES
+            and self.answers == answers_before
+            and self._monotonic() - self._answered_at >= self._shortest_outage_seconds
+        )
 
     def check(self) -> None:
         if self.is_open():
@@ -66,6 +72,7 @@ class Breaker:
             return
         if reply.outcome not in _REJECTIONS:
             self.answers += 1
+            self._answered_at = self._monotonic()
         if self._failed_requests >= _FAILED_REQUESTS_TO_OPEN:
             logger.info("DynamoDB answers again")
         self._failed_requests = 0

@@ -19,6 +19,7 @@ from .inspection import status_of
 from .refusal import Refused, too_large
 from .request import Grant, Holding, Request
 from .settings import Settings
+from .turns import OVERLOADED
 from .waiting import WaitingRoom
 
 
@@ -31,7 +32,7 @@ class Engine:
     def begin(self, request: Request, start: Callable[[Flow[Any]], None]) -> Grant | None:
         """On the caller's thread. Note the time, and answer if that needs no flow.
 
-        Handing a request to the flows' thread costs more than either of these answers does.
+        Handing a request to the flows' thread costs more than any of these answers does.
         """
         context = self.context
         request.arrived, request.answers_before = context.env.monotonic(), context.breaker.answers
@@ -41,6 +42,8 @@ class Engine:
             self._refuse_again(request, refused)
         if context.settings.prepay_seconds:
             request.grant = self._grant_prepaid(request, start)
+        if request.grant is None and context.turns.is_hopeless(request.ask):
+            request.grant = self.answer_alone(request, OVERLOADED)
         return request.grant
 
     def acquire(self, request: Request) -> Flow[Grant]:
@@ -51,22 +54,22 @@ class Engine:
             else:
                 request.grant = yield from Admission(self.context, request).run()
         except Refused as refused:
-            error = refused.public(refused.now_ms)
             if len(refused.holdings) == 1 and not (request.wait_seconds or request.trace.degraded):
-                refused.__context__ = None
-                self._refused.put(request.ask, refused.with_traceback(None))
-        else:
-            if request.abandoned:
-                yield Spawn(self.release_quietly(request.grant))
-            return request.grant
-        raise error
+                self._refused.put(request.ask, replace(refused))  # without its traceback
+            raise refused.public(refused.now_ms) from None
+        if request.abandoned:
+            yield Spawn(self.release_quietly(request.grant))
+        return request.grant
 
-    def answer_alone(self, request: Request, error: RateLimiterUnavailable) -> Grant:
-        """On the caller's thread, once it has given up on its flow."""
+    def answer_alone(self, request: Request, reason: str) -> Grant:
+        """On the caller's thread, with no flow or once it has given up on its flow."""
         try:
-            return self.context.fallback.admit(request, error)
+            grant = self.context.fallback.admit(request)
         except Refused as refused:
             raise refused.public(refused.now_ms) from None
+        if grant is None:
+            raise RateLimiterUnavailable(reason) from None
+        return grant
 
     def abandon(self, request: Request) -> Flow[None]:
         """Its caller left before it had the lease, so nothing is owed."""

@@ -9,7 +9,6 @@ This makes no call and takes no lock, so a caller that its flow has failed can r
 from collections.abc import Sequence
 from itertools import product
 
-from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import NEVER_MS
 from shardgate_core.table import Environment
 
@@ -44,12 +43,13 @@ class Fallback:
         self._unmetered = unmetered
         self._local = LocalBuckets(settings.local_fraction)
 
-    def admit(
-        self, request: Request, error: RateLimiterUnavailable, holdings: Sequence[Holding] = ()
-    ) -> Grant:
-        """`holdings` are the request's, if it got as far as its policy. Some may be debited."""
+    def admit(self, request: Request, holdings: Sequence[Holding] = ()) -> Grant | None:
+        """None if it is to stay unanswered.
+
+        `holdings` are the request's, if it got as far as its policy. Some may be debited.
+        """
         if self._mode == "block":
-            raise error
+            return None
         self._breaker.check_configuration(request.answers_before)
         request.trace.degraded = True
         is_outage = self._breaker.is_outage(request.answers_before)
@@ -57,12 +57,12 @@ class Fallback:
         tallies: list[Tally] = [] if is_outage else [self._unmetered]
         if self._mode == "local":
             if not holdings:
-                raise error
+                return None
             tallies.append(self._local)
         owing = [holding for holding in holdings if not holding.receipts]
         if refusals := self._take(owing, tallies):
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
-                raise error  # too large for this process's fraction, not for the limit
+                return None  # too large for this process's fraction, not for the limit
             raise refused(holdings, refusals, self._env.now_ms())
         for holding in owing:
             holding.is_metered, holding.tallies, holding.tallied = False, tallies, holding.amounts

@@ -1,6 +1,6 @@
 """What some images of a bucket say about a request: whether, where and when it fits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from shardgate_core.arithmetic import (
@@ -16,6 +16,7 @@ from shardgate_core.transitions import project
 
 from ..status import LimitStatus
 from ..validation import from_milli
+from .outlook import Outlook
 
 # Taking a request from several shards costs a write on each. On a busy bucket it is better to
 # refuse, if one shard will have enough this soon; the scattered tokens stay for later.
@@ -41,12 +42,22 @@ class Reading(NamedTuple):
     def admits_at_ms(self, amounts: Amounts, *, contended: bool = False) -> int:
         """When the request will be admitted if nobody else spends: now, later, or `NEVER_MS`."""
         at_ms = self.now_ms
-        for _ in range(_MOST_BOUNDARIES):
+        outlooks: dict[str, Outlook] = {}
+        for boundaries_left in reversed(range(_MOST_BOUNDARIES)):
+            if boundaries_left and (end_ms := self._end_if_ruled_out(outlooks, amounts, at_ms)):
+                at_ms = end_ms
+                continue
             states = self.projected(at_ms)
             ready_ms = _ready_ms(states, amounts, at_ms, contended and at_ms == self.now_ms)
-            at_ms = min(state.boundary_ms for state in states)
-            if ready_ms < at_ms or at_ms == NEVER_MS:
+            end_ms = min(state.boundary_ms for state in states)
+            if ready_ms < end_ms or end_ms == NEVER_MS:
                 break
+            outlooks = {
+                rule.name: Outlook(rule.name, self.states, states, at_ms)
+                for rule in states[0].rules
+                if rule.name in amounts and not rule.soft
+            }
+            at_ms = end_ms
         return ready_ms
 
     def statuses(
@@ -64,6 +75,20 @@ class Reading(NamedTuple):
     def total(self, name: str) -> int:
         """The balance of a limit over the whole bucket."""
         return _total(self.projected(self.now_ms), name, self.now_ms)
+
+    def _end_if_ruled_out(
+        self, outlooks: Mapping[str, Outlook], amounts: Amounts, start_ms: int
+    ) -> int | None:
+        """The end of the stretch that begins at `start_ms`, if it cannot cover the request."""
+        rules = self.sizing.rules_at(start_ms) if outlooks else ()
+        end_ms = min((rule.until_ms for rule in rules if rule.until_ms), default=None)
+        if end_ms is not None and any(
+            outlooks[rule.name].rules_out(amounts[rule.name], rule, start_ms, end_ms)
+            for rule in rules
+            if rule.name in outlooks
+        ):
+            return end_ms
+        return None
 
     def _status(
         self, states: list[BucketState], rule: Rule, amount: int, refused: bool

@@ -2,9 +2,12 @@
 
 Entities take turns, so a flood from one delays the others by one turn a round. Requests of an
 entity for the same buckets will share their writes, so they share a turn too.
+
+Waiting is not free: a queued request costs a tenth of a served one, mostly in garbage collection.
+So one whose turn cannot come in time is turned away as it arrives.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
@@ -14,20 +17,30 @@ from shardgate_core.errors import RateLimiterUnavailable
 
 from ..policy.chain import Ask
 
+OVERLOADED: Final = "this process is overloaded: no turn for the request in time"
+
 # A request that took longer to get here came through a backlog, which is no fair queue.
 _PROMPT_SECONDS: Final = 0.01
 _MOST_REQUESTS_PER_TURN: Final = 256
-# More than any process serves in a second, so those beyond it would only wait to be dropped.
-_WAITING_PER_SECOND_OF_BUDGET: Final = 5000
-_FEWEST_WAITING: Final = 1000
-# A request begins only with this many times the time that recent ones took.
+
+# Bounds on a process's pace, whatever it seems to be at the moment.
+_FEWEST_TURNS_PER_SECOND: Final = 128
+_MOST_REQUESTS_PER_SECOND: Final = 10_000
+# The pace is taken from so many turns, once the queue has stood for this part of the budget.
+_TURNS_TIMED: Final = 256
+_SETTLING_FRACTION: Final = 0.1
+
+# A request begins only with this many times the time that recent ones took, up to a part of the
+# budget. That part is small if no fresher request could use the turn.
 _SAFETY_FACTOR: Final = 1.25
-_LARGEST_MARGIN_OF_BUDGET: Final = 0.75
+_LARGEST_MARGIN_FRACTION: Final = 0.75
+_LAST_CHANCE_FRACTION: Final = 0.1
 
 
 @dataclass(eq=False, slots=True)
 class _Turn:
     ask: Ask
+    deadline: float  # the latest of its requests'
     called: Signal[None] = field(default_factory=Signal)
 
 
@@ -43,31 +56,49 @@ class Turns:
     def __init__(self, monotonic: Callable[[], float], budget_seconds: float) -> None:
         self._monotonic = monotonic
         self._budget_seconds = budget_seconds
-        self._most_waiting = max(_FEWEST_WAITING, _WAITING_PER_SECOND_OF_BUDGET * budget_seconds)
         self._lines: OrderedDict[str, _Line] = OrderedDict()
-        self._waiting = 0
+        self._turn_count = self._request_count = 0
         self._is_calling = False
+        self._queued_since = self._newest_deadline = 0.0
+        self._begun_at = deque([0.0], maxlen=_TURNS_TIMED)  # never empty
         self._usual_seconds = 0.0
+
+    def is_hopeless(self, ask: Ask) -> bool:
+        """Whether a request made now would get no turn within its budget. Safe on any thread."""
+        if not self._lines:
+            return False
+        line = self._lines.get(ask.entity_id)
+        if line and self._request_count > _MOST_REQUESTS_PER_SECOND * self._budget_seconds:
+            return True
+        now = self._monotonic()
+        if now - self._queued_since < _SETTLING_FRACTION * self._budget_seconds:
+            return False
+        if line and ask in line.joinable:
+            return False
+        rounds = 1 + len(line.turns) if line else 1
+        turns_ahead = min(self._turn_count, rounds * len(self._lines))
+        per_second = len(self._begun_at) / max(now - self._begun_at[0], 1e-3)
+        return turns_ahead > max(
+            per_second * (self._budget_seconds - self._margin_seconds()),
+            _FEWEST_TURNS_PER_SECOND * self._budget_seconds,
+        )
 
     def take(self, ask: Ask, arrived: float, deadline: float) -> Flow[None]:
         """Return when the request may begin. Raise if it could no longer finish by `deadline`."""
         is_prompt = self._monotonic() - arrived < _PROMPT_SECONDS
         if is_prompt and not self._lines and (yield HasRoom()):
             return
-        # The second half of the queue is kept for the entities that have nothing in it.
-        if self._waiting >= self._most_waiting * (1 if ask.entity_id in self._lines else 2):
-            raise _overloaded()
-        turn = self._join(ask)
+        turn = self._join(ask, deadline)
         if not self._is_calling:
             self._is_calling = True
             yield Spawn(self._call_turns())
-        self._waiting += 1
+        self._request_count += 1
         was_called = yield Wait(turn.called, deadline)
-        self._waiting -= 1
+        self._request_count -= 1
         if not (turn.called.is_set or turn.called.waiters):
             self._remove(turn)
-        if not was_called or deadline - self._monotonic() <= self._margin_seconds():
-            raise _overloaded()
+        if not (was_called and self._has_time(deadline)):
+            raise RateLimiterUnavailable(OVERLOADED)
 
     def note_duration(self, seconds: float) -> None:
         """Of a request, from its turn to its end. The estimate rises quickly and falls slowly."""
@@ -75,20 +106,33 @@ class Turns:
         self._usual_seconds += weight * (seconds - self._usual_seconds)
 
     def _margin_seconds(self) -> float:
-        most_seconds = _LARGEST_MARGIN_OF_BUDGET * self._budget_seconds
+        most_seconds = _LARGEST_MARGIN_FRACTION * self._budget_seconds
         return min(_SAFETY_FACTOR * self._usual_seconds, most_seconds)
 
-    def _join(self, ask: Ask) -> _Turn:
+    def _has_time(self, deadline: float) -> bool:
+        now, margin_seconds = self._monotonic(), self._margin_seconds()
+        if self._newest_deadline - now <= margin_seconds or not self._lines:
+            margin_seconds = min(margin_seconds, _LAST_CHANCE_FRACTION * self._budget_seconds)
+        return deadline - now > margin_seconds
+
+    def _join(self, ask: Ask, deadline: float) -> _Turn:
+        if not self._lines:
+            self._queued_since = self._monotonic()
+            self._begun_at = deque([self._queued_since], maxlen=_TURNS_TIMED)
+        self._newest_deadline = deadline
         line = self._lines.get(ask.entity_id) or self._lines.setdefault(ask.entity_id, _Line())
         turn = line.joinable.get(ask)
         if turn is None or len(turn.called.waiters) >= _MOST_REQUESTS_PER_TURN:
-            turn = line.joinable[ask] = _Turn(ask)
+            turn = line.joinable[ask] = _Turn(ask, deadline)
             line.turns[turn] = None
+            self._turn_count += 1
+        turn.deadline = max(turn.deadline, deadline)
         return turn
 
     def _remove(self, turn: _Turn) -> None:
         line = self._lines[turn.ask.entity_id]
         del line.turns[turn]
+        self._turn_count -= 1
         if line.joinable.get(turn.ask) is turn:
             del line.joinable[turn.ask]
         if not line.turns:
@@ -102,9 +146,7 @@ class Turns:
                 self._lines.move_to_end(entity_id)
                 turn = next(iter(line.turns))
                 self._remove(turn)
+                if self._has_time(turn.deadline):
+                    self._begun_at.append(self._monotonic())
                 turn.called.set(None)
         self._is_calling = False
-
-
-def _overloaded() -> RateLimiterUnavailable:
-    return RateLimiterUnavailable("this process is overloaded: the request got no turn in time")

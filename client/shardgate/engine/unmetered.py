@@ -50,14 +50,15 @@ class UnmeteredUse:
         return uses is not None and bool(uses.get())
 
     def take(self, last_seen: Reading, amounts: Amounts, *, forced: bool) -> Refusal | None:
-        bucket = _Estimate(last_seen)
+        bucket, refusal = _Estimate(last_seen), None
 
         def change(uses: _Uses) -> _Uses:
-            fits = forced or covers(bucket.available(uses), amounts)
-            return bucket.brought_up_to_date(uses, amounts if fits else NOTHING)
+            nonlocal refusal
+            refusal = None if forced else bucket.refusal(uses, amounts)
+            return bucket.brought_up_to_date(uses, NOTHING if refusal else amounts)
 
-        before, _ = self._uses.setdefault(last_seen.key, Atomic({})).update(change)
-        return None if forced else bucket.refusal(before, amounts)
+        self._uses.setdefault(last_seen.key, Atomic({})).update(change)
+        return refusal
 
     def refusal(self, last_seen: Reading, amounts: Amounts, *, is_paid: bool) -> Refusal | None:
         """For a metered request. With `is_paid`, `last_seen` already shows its debit."""
@@ -84,15 +85,14 @@ class _Estimate:
         }
 
     def available(self, uses: _Uses) -> Amounts:
-        used = {rule.name: math.ceil(self._left(uses, rule)) for rule in self._rules}
+        used = {r.name: math.ceil(self._left(uses, r)) for r in self._rules if r.name in uses}
         return less(self.in_table, used)
 
     def brought_up_to_date(self, uses: _Uses, added: Amounts) -> _Uses:
         current = {}
         for rule in self._rules:
-            left = self._left(uses, rule)
-            if (amount := left + added.get(rule.name, 0)) > 0:
-                until_ms = self._stands_until_ms(rule, uses[rule.name] if left else None)
+            if (amount := self._left(uses, rule) + added.get(rule.name, 0)) > 0:
+                until_ms = self._stands_until_ms(rule, uses)
                 current[rule.name] = _Use(amount, self._sizing.epoch, until_ms)
         return current
 
@@ -101,11 +101,10 @@ class _Estimate:
         if covers(available, amounts):
             return None
         state = first_shard(self._key, self._sizing, self._now_ms, 0)
-        rules = {rule.name: rule for rule in self._rules}
-        ends_ms = {
-            name: int(self._stands_until_ms(rules.get(name, rule), uses.get(name)))
-            for name, rule in ((rule.name, rule) for rule in state.unopened_quotas)
-        }
+        ends_ms = {rule.name: self._now_ms + rule.period_ms for rule in state.unopened_quotas}
+        for rule in self._rules:
+            if rule.name in ends_ms:
+                ends_ms[rule.name] = int(self._stands_until_ms(rule, uses))
         state = with_tokens(open_quotas(state, ends_ms), available)
         reading = Reading(self._key, self._sizing, [state], self._now_ms)
         return Refusal(reading, reading.admits_at_ms(amounts))
@@ -114,12 +113,12 @@ class _Estimate:
         use = uses.get(rule.name)
         return use.left(rule, self._sizing.epoch, self._now_ms) if use else 0
 
-    def _stands_until_ms(self, rule: Rule, running: _Use | None) -> float:
+    def _stands_until_ms(self, rule: Rule, uses: _Uses) -> float:
         if not rule.is_quota:
             missing = max(0, rule.capacity - self.in_table[rule.name])
             return self._now_ms + missing * rule.period_ms / rule.refill
         if rule.until_ms:
             return rule.until_ms
         # Its period runs from first use, which the table has not seen.
-        is_running = running is not None and running.stands_until_ms > self._now_ms
-        return running.stands_until_ms if running and is_running else self._now_ms + rule.period_ms
+        is_running = self._left(uses, rule) > 0
+        return uses[rule.name].stands_until_ms if is_running else self._now_ms + rule.period_ms

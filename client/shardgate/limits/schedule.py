@@ -1,9 +1,10 @@
 """The times of day and week during which a rate differs."""
 
 import re
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from functools import lru_cache
 from typing import Final
 from zoneinfo import ZoneInfo
@@ -49,17 +50,27 @@ def parse_when(when: str) -> tuple[frozenset[int], int, int]:
 
 def stretch_at(windows: Sequence[Window], tz: str, now_ms: int) -> tuple[Window | None, int, int]:
     """The first window that holds at `now_ms`, and the nearest edge of any window on each side."""
-    zone = ZoneInfo(tz)
-    today = datetime.fromtimestamp(now_ms // 1000, zone).date()
+    today = datetime.fromtimestamp(now_ms // 1000, ZoneInfo(tz)).date()
+    spans, edges = _spans_around(tuple(windows), tz, today)
+    after = bisect(edges, now_ms)
+    window = next((each for each, start_ms, end_ms in spans if start_ms <= now_ms < end_ms), None)
+    return window, edges[after - 1], edges[after]
+
+
+@lru_cache(maxsize=512)
+def _spans_around(
+    windows: tuple[Window, ...], tz: str, today: date
+) -> tuple[list[tuple[Window, int, int]], list[int]]:
+    """Each opening of each window within eight days, with its start and end; and those in order."""
     nearby = [today + timedelta(offset) for offset in range(-8, 9)]
     spans = []
     for window in windows:
         weekdays, start, end = parse_when(window.when)
         days = [day for day in nearby if day.weekday() in weekdays]
-        spans += [(window, local_ms(day, start, zone), local_ms(day, end, zone)) for day in days]
-    edges = [edge_ms for _, start_ms, end_ms in spans for edge_ms in (start_ms, end_ms)]
-    return (
-        next((window for window, start_ms, end_ms in spans if start_ms <= now_ms < end_ms), None),
-        max(edge_ms for edge_ms in edges if edge_ms <= now_ms),
-        min(edge_ms for edge_ms in edges if edge_ms > now_ms),
-    )
+        spans += [(window, _local_ms(day, start, tz), _local_ms(day, end, tz)) for day in days]
+    return spans, sorted(edge_ms for _, *both_ms in spans for edge_ms in both_ms)
+
+
+@lru_cache(maxsize=4096)
+def _local_ms(day: date, minute: int, tz: str) -> int:
+    return local_ms(day, minute, ZoneInfo(tz))

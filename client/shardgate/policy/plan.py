@@ -19,7 +19,7 @@ from shardgate_core.state import (
 )
 
 from ..limits.limit import MAX_LIMITS_PER_BUCKET, Limit, largest_capacity, limit_to_json, rule_at
-from .documents import Documents, Level, Subject, scopes_of
+from .documents import EVERY_RESOURCE, SYSTEM, Documents, Level, Scope, Subject, scopes_of
 
 
 class Policy:
@@ -102,7 +102,13 @@ def subjects_of(key: BucketKey) -> list[Subject]:
 
 
 def plan_for(key: BucketKey, documents: Documents, inline: tuple[Limit, ...] = ()) -> Plan:
-    scopes = scopes_of(key.entity_id, key.resource)
-    levels = tuple(documents[scope.subject].level(scope.level_key) for scope in scopes)
-    policy = _shared_policy(levels, inline, key.resource == ALL_RESOURCES)
-    return Plan(key, policy, documents[scopes[-1].subject].deletions)
+    entity = documents[Subject("entity", key.entity_id)]
+    levels = (  # as in `scopes_of`
+        documents[SYSTEM].level(EVERY_RESOURCE),
+        documents[Scope(None, key.resource).subject].level(key.resource),
+        entity.level(EVERY_RESOURCE),
+        entity.level(key.resource),
+    )
+    return Plan(
+        key, _shared_policy(levels, inline, key.resource == ALL_RESOURCES), entity.deletions
+    )

@@ -6,6 +6,7 @@ look-ups or to a refresh of the credentials.
 
 import queue
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -19,7 +20,7 @@ from .threads import CannotStartThread, start_thread
 
 TOO_LATE = Reply(Outcome.UNREACHABLE, {}, "the call could not be sent in time", is_local=True)
 
-_Jobs = queue.SimpleQueue[tuple[Call, Deliver] | None]
+_Job = tuple[Call, Deliver]
 
 
 class Client(Protocol):
@@ -29,6 +30,12 @@ class Client(Protocol):
 
     def close(self) -> None:
         """Drop idle connections. It can still be used."""
+
+
+class _Worker:
+    def __init__(self) -> None:
+        # One each: of several threads on one queue, two wake for every job.
+        self.mailbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
 
 
 class Workers:
@@ -41,37 +48,45 @@ class Workers:
         self._post = post
         self._most_threads = most_threads
         self._process = process_id()
-        self._jobs: _Jobs = queue.SimpleQueue()
-        self._threads = 0
-        self._unfinished = 0
+        self._workers: set[_Worker] = set()
+        self._idle: list[_Worker] = []
+        self._backlog: deque[_Job] = deque(maxlen=most_threads)  # older ones have timed out
 
     def send(self, call: Call, deliver: Deliver) -> None:
-        if self._threads <= self._unfinished and self._threads < self._most_threads:
+        if not self._idle and len(self._workers) < self._most_threads:
             try:
-                start_thread("call", partial(self._work, self._jobs))
-                self._threads += 1
+                self._hire()
             except CannotStartThread as error:
-                if not self._threads:
+                if not self._workers:
                     failure = TOO_LATE._replace(detail=f"cannot start a thread: {error}")
                     self._post(partial(deliver, failure))
                     return
-        self._unfinished += 1
-        self._jobs.put((call, deliver))
+        if self._idle:
+            self._idle.pop().mailbox.put((call, deliver))
+        else:
+            self._backlog.append((call, deliver))
 
     def dismiss(self) -> None:
         """Each thread ends after its call, if it has one. Later calls get new threads."""
-        for _ in range(self._threads):
-            self._jobs.put(None)
-        self._jobs, self._threads, self._unfinished = queue.SimpleQueue(), 0, 0
+        for worker in self._workers:
+            worker.mailbox.put(None)
+        self._workers, self._idle = set(), []
+        self._backlog.clear()
 
-    def _work(self, jobs: _Jobs) -> None:
+    def _hire(self) -> None:
+        worker = _Worker()
+        start_thread("call", partial(self._work, worker))
+        self._workers.add(worker)
+        self._idle.append(worker)
+
+    def _work(self, worker: _Worker) -> None:
         try:
-            while (job := jobs.get()) and self._process == process_id():
+            while (job := worker.mailbox.get()) and self._process == process_id():
                 call, deliver = job
-                self._tell_owner(partial(self._finish, jobs, deliver, self._perform(call)))
+                self._tell_owner(partial(self._finish, worker, deliver, self._perform(call)))
                 del job, call, deliver  # or an idle thread would keep them alive
         except BaseException:
-            self._tell_owner(partial(self._count_lost_thread, jobs))
+            self._tell_owner(partial(self._forget, worker))
             raise
 
     def _perform(self, call: Call) -> Reply:
@@ -88,12 +103,13 @@ class Workers:
         except CannotStartThread:
             return  # the owner had gone to rest, so no flow is waiting
 
-    def _finish(self, jobs: _Jobs, deliver: Deliver, reply: Reply) -> None:
-        if jobs is self._jobs:
-            self._unfinished -= 1
+    def _finish(self, worker: _Worker, deliver: Deliver, reply: Reply) -> None:
+        if worker in self._workers and self._backlog:
+            worker.mailbox.put(self._backlog.popleft())
+        elif worker in self._workers:
+            self._idle.append(worker)
         deliver(reply)
 
-    def _count_lost_thread(self, jobs: _Jobs) -> None:
-        if jobs is self._jobs:
-            self._threads -= 1
-            self._unfinished = max(0, self._unfinished - 1)
+    def _forget(self, worker: _Worker) -> None:
+        self._workers.discard(worker)
+        self._idle = [other for other in self._idle if other is not worker]

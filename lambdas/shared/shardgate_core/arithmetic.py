@@ -81,15 +81,23 @@ def pooled_covered_at_ms(states: list[BucketState], name: str, amount: int, now_
     if len(states) == 1:
         return covered_at_ms(states[0], name, amount, now_ms)
 
-    def suffices(at_ms: int) -> bool:
-        return sum(balance(state, state.limits[name], at_ms) for state in states) >= amount
+    def total(at_ms: int) -> int:
+        return sum(balance(state, state.limits[name], at_ms) for state in states)
 
-    if suffices(now_ms):
+    def suffices(at_ms: int) -> bool:
+        return total(at_ms) >= amount
+
+    missing = amount - total(now_ms)
+    if missing <= 0:
         return now_ms
     if not suffices(NEVER_MS):
         return NEVER_MS
-    # Shards stop accruing one by one as they fill, so search rather than divide.
-    early_ms, step_ms = now_ms, 1
+    # Shards stop accruing one by one as they fill, so search rather than divide. The search starts
+    # from what would be too early even if none filled, and each rounded in the request's favour.
+    rule = states[0].limits[name].rule
+    early_ms, step_ms = now_ms + max(0, missing - len(states)) * rule.period_ms // rule.refill, 1
+    if suffices(early_ms):  # the images' rules differ
+        early_ms = now_ms
     while not suffices(early_ms + step_ms):
         early_ms, step_ms = early_ms + step_ms, step_ms * 2
     while step_ms > 1:
