@@ -26,6 +26,7 @@ lint: install
 	$(BIN)/lint-imports
 
 soak: .venv/dev.stamp
+	$(BIN)/python -m tests.runtime.stress $(STRESS_ARGS)
 	$(BIN)/python -m tests.simulator soak $(ARGS)
 
 bench: .venv/bench.stamp

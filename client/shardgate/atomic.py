@@ -37,5 +37,5 @@ class Atomic(Generic[T]):
     def _latest(self) -> tuple[T, dict[int, Any]]:
         version = self._recent
         while version[1]:
-            version = version[1][0]
+            version = self._recent = version[1][0]
         return version

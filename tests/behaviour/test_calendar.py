@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from shardgate import Limit, RequestTooLarge
+from tests.support.crowd import python_calls
 from tests.support.world import refusal, steer
 
 ONE = {"n": 1}
@@ -131,3 +132,25 @@ def test_a_shard_opens_no_period_of_its_own_under_an_older_policy(world, monkeyp
     assert world.admitted(5, ONE) == 3
     world.clock.advance(3000)
     assert world.admitted(5, ONE) == 4
+
+
+@pytest.mark.parametrize("policy_has_changed", [False, True])
+def test_a_retry_time_far_ahead_takes_little_work(shardgate_sandbox, policy_has_changed):
+    box, admin, both = shardgate_sandbox, shardgate_sandbox.admin(), {"a": 1, "b": 1}
+    limits = [
+        Limit.per_day("a", 32_000).during("mon-fri 09:00-17:00", 64_000),
+        Limit.per_day("b", 32_000).during("22:00-06:00", 48_000),
+    ]
+    admin.set_limits(limits)
+    admin.grow_shards("e", "r", 32)
+    box.limiter().acquire("e", "r", both).settle(dict.fromkeys(both, 41 * 32_000))
+    box.advance(40_000)
+    if policy_has_changed:
+        admin.set_limits([Limit.per_day("c", 1)], "e")
+    refusals = []
+    # Looking at every shard in each of the 130 stretches takes over five million.
+    assert python_calls(lambda: refusals.append(refusal(box.limiter(), both))) < 150_000
+    assert python_calls(refusals[0].headers) < 100_000
+    assert 38 < refusals[0].retry_after_seconds / 86_400 < 40
+    box.advance(refusals[0].retry_after_seconds)
+    box.limiter().acquire("e", "r", both)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from shardgate import Limit, RateLimitExceeded
+from tests.support.crowd import Crowd, python_calls
 
 ONE = {"n": 1}
 
@@ -114,3 +115,37 @@ def test_a_cancelled_waiter_leaves_the_line_and_is_not_charged(box):
     assert box.elapsed() == 1
     box.advance(10)
     assert box.admin().usage("e")[0].consumed == {"n": 11}
+
+
+@pytest.mark.parametrize("wait", [86_400, 100], ids=["all fit", "most are refused"])
+def test_joining_a_line_costs_the_same_however_long_it_is(box, wait):
+    box.admin().set_limits([Limit.per_second("n", 5)])
+
+    def work(entity, count):
+        crowd = Crowd(box, ms_per_call=0)
+        crowd.limiter.acquire(entity, "r", {"n": 5})
+        return python_calls(lambda: [crowd.call(entity, wait=wait) for _ in range(count)])
+
+    assert work("long", 4000) < 4.4 * work("short", 1000)
+
+
+@pytest.mark.parametrize("is_known", [True, False], ids=["joins at once", "tries first"])
+def test_a_waiter_s_refusal_is_its_own(box, is_known):
+    admin = box.admin()
+    admin.create_entity("org")
+    for entity, amount in ("org", 10), ("a", 11), ("b", 22):
+        admin.set_limits([Limit.per_minute("n", amount)], entity)
+    for key in "ab":
+        admin.create_entity(key, "org", cascade=True)
+    crowd = Crowd(box, ms_per_call=0)
+    crowd.limiter.acquire("org", "r", {"n": 10})
+    if is_known:
+        crowd.limiter.peek("b", "r")
+    crowd.call("a", consume={"n": 10}, wait=100)
+    refusal = crowd.call("b", wait=30).result
+    assert {(s.entity_id, s.amount, s.requested) for s in refusal.statuses} == {
+        ("b", 22, 1),
+        ("org", 10, 1),
+    }
+    assert refusal.retry_after_seconds == 66
+    assert "'a'" not in str(refusal)

@@ -6,24 +6,28 @@ from itertools import islice
 
 from shardgate.engine import adjustment
 from shardgate.engine.engine import Engine
+from shardgate.engine.orders import less
 from shardgate.engine.request import make_ask, make_request
 from shardgate.engine.settings import Settings
 from shardgate.errors import RateLimitExceeded
 from shardgate.runtime.connection import Connection
+from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Writer
 from shardgate_core.table import Environment
 from tests.simulator.oracle.calls import Claim
 from tests.simulator.process import Process
-from tests.simulator.scenario import INLINE, OTHER_RESOURCE, RESOURCE
+from tests.simulator.scenario import INLINE, LOCAL_FRACTION, OTHER_RESOURCE, RESOURCE
 
 
 class Client(Process):
     def __init__(self, world, name):
         scenario = world.scenario
         connection = Connection(world.store.name, scenario.timeout_seconds)
-        super().__init__(world, name, scenario.timeout_seconds, connection.most_calls)
+        super().__init__(world, name, scenario.timeout_seconds, scenario.most_calls)
         settings = Settings(
             timeout=scenario.timeout_seconds,
+            on_unavailable=scenario.on_unavailable,
+            local_fraction=LOCAL_FRACTION,
             config_cache_ttl=scenario.config_cache_ttl,
             rejection_cache_ttl=scenario.rejection_cache_ttl,
             speculative_writes=self.rng.random() >= scenario.read_first_rate,
@@ -110,6 +114,7 @@ class Client(Process):
         inline = self._inline(entity_id)
         request = make_request(entity_id, RESOURCE, consume, inline, tokens or None, wait_seconds)
         claim = self._claim(entity_id, demand, wait_ms=wait_seconds * 1000, retry_of=retry_of)
+        claim.trace = request.trace
 
         def cancel():
             if claim.is_open:
@@ -117,6 +122,8 @@ class Client(Process):
 
         def then(result):
             self._world.counts[f"route: {request.trace.route}"] += 1
+            if request.trace.degraded:
+                self._oracle.on_degraded(claim)
             if request.abandoned:
                 return
             if isinstance(result, RateLimitExceeded) and not wait_seconds:
@@ -162,6 +169,10 @@ class Client(Process):
         self._oracle.before_adjustment(claim)
 
         def then(result):
+            unpaid = (less(h.amounts, h.paid()) for h in grant.holdings if h.is_metered)
+            if result is None and any(n > 0 for amounts in unpaid for n in amounts.values()):
+                self._oracle.on_degraded(claim)
+                result = RateLimiterUnavailable()  # which these modes do not raise
             self._oracle.after_adjustment(claim, result)
             if result is None:  # one that failed may still be writing
                 self._adjustments.remove(claim)

@@ -3,7 +3,9 @@
 import math
 import random
 
+from shardgate_core.replies import Outcome
 from shardgate_core.scheduler import Scheduler
+from tests.simulator.oracle.violation import Violation
 from tests.simulator.timeline import EPOCH_SECONDS
 
 
@@ -18,6 +20,9 @@ class Process:
         self.crashed = False
         self.troubled_ms = -math.inf  # until when a fault last touched it
         self.paused_ms = self.thawed_ms = -math.inf
+        self.answered_ms = -math.inf  # when DynamoDB last answered it
+        self.busy_ms = -math.inf  # when it last had all the calls in flight that it may
+        self._most_calls, self._deadlines = most_calls, {}
         self._world = world
         self._timeline = world.timeline
         self._ahead_seconds = world.scenario.skew_ms / 1000 * self.rng.choice([0, 0.5, 1])
@@ -28,6 +33,15 @@ class Process:
 
     def monotonic(self):
         return self._timeline.seconds
+
+    def true_ms(self):
+        return self._timeline.now_ms
+
+    def is_overloaded_since(self, since_ms):
+        return self.busy_ms >= since_ms or len(self._deadlines) >= self._most_calls
+
+    def may_see_an_outage(self):
+        return self.troubled_ms > 0 and self.true_ms() - self.answered_ms > self.timeout_ms / 2 - 1
 
     def claims(self):
         """The adjustments, and the oldest other call, that a write sent now may be serving."""
@@ -62,7 +76,23 @@ class Process:
             self.when_running(callback)
 
     def send(self, call, deliver):
-        self._world.network.send(self, call, deliver)
+        def on_arrival(reply):
+            self._note_end(token)
+            if reply.outcome not in (Outcome.UNKNOWN, Outcome.UNREACHABLE):
+                self.answered_ms = self.true_ms()
+            deliver(reply)
+
+        for late in [each for each, due in self._deadlines.items() if due <= self.monotonic()]:
+            self._note_end(late)
+        self._deadlines[token := object()] = call.deadline
+        if len(self._deadlines) > self._most_calls:
+            raise Violation("unbounded work", f"{self.name} has too many calls in flight")
+        self._world.network.send(self, call, on_arrival)
+
+    def _note_end(self, token):
+        if len(self._deadlines) >= self._most_calls:
+            self.busy_ms = self.true_ms()
+        self._deadlines.pop(token, None)
 
     def call_later(self, seconds, callback):
         pending = [callback]  # it can be cancelled even after it has come due during a pause

@@ -8,17 +8,20 @@ from shardgate import Limit
 
 NAMESPACE = "default"
 REPLICA_LAG_MS = 300
+LOCAL_FRACTION = 0.25
 
 # Ids of 40 bytes, as the promise on item size has them.
 ORG, TEAM, KEY, OTHER_KEY, LONER, INLINE = (
     name.ljust(40, "-") for name in ("org", "team", "key", "other#key", "loner", "inline")
 )
+GUESTS = "guests"  # stands for many entities, each seldom seen
 RESOURCE, OTHER_RESOURCE = (name.ljust(40, "-") for name in ("llm", "search"))
 PARENTS = {TEAM: ORG, KEY: TEAM, OTHER_KEY: ORG}
 ADMIN_ACTIONS = (
     *("set_limits", "override", "reset", "top_up", "grow"),
     *("delete", "disable", "bypass"),
 )
+MODES = ("block", "allow", "local")
 FOLLOW_UPS = ("release", "settle_lower", "settle_higher", "adjust_into_debt")
 
 
@@ -54,6 +57,8 @@ class Scenario:
     wcu_per_second: int
     prepay_seconds: float
     read_first_rate: float  # of clients, with `speculative_writes=False`
+    on_unavailable: str
+    most_calls: int  # in flight, in each client
     focus: str | None = None
 
 
@@ -70,6 +75,22 @@ _CROWD = {  # so many callers at once that they share writes
     "rejection_cache_ttl": 0.2,
     "request_fraction": 0.0005,
     "spell_callers": 500,
+}
+_OVERLOAD = {  # a few slow calls at a time, for many entities
+    "admin_actions": (),
+    "burst_callers_per_call": 20,
+    "clients": 1,
+    "entities": (LONER, GUESTS, GUESTS),
+    "first_shard_count": 1,
+    "key_writes_per_second": 0,
+    "latency_ms": 150,
+    "load": 30,
+    "most_calls": 2,
+    "operations": 1500,
+    "request_fraction": 0.01,
+    "spell_callers": 400,
+    "timeout_seconds": 1,
+    "wcu_per_second": 1000,
 }
 FOCUSES = {
     "changing quotas": {  # quotas that change while their shards lag
@@ -126,6 +147,7 @@ FOCUSES = {
     },
     "crowd": _CROWD,
     "prepaid crowd": _CROWD | {"prepay_seconds": 1},
+    **{f"overload: {mode}": _OVERLOAD | {"on_unavailable": mode} for mode in MODES},
 }
 
 
@@ -179,6 +201,8 @@ def _draw_freely(rng):
         wcu_per_second=rng.choice([1000, 1000, 20, 5]),
         prepay_seconds=rng.choice([0, 0, 0, 1]),
         read_first_rate=rng.choice([0, 0, 0.5]),
+        on_unavailable=rng.choice(["block", "block", "allow", "local"]),
+        most_calls=rng.choice([64, 64, 64, 2]),
     )
 
 

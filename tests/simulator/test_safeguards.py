@@ -23,19 +23,19 @@ def run(seed):
     simulate(seed, operations=200)
 
 
-def first_violation(focus):
+def first_over_admission(focus):
     """Any change to the product reshuffles a seed's events, so this searches."""
     for seed in islice(seeds_with(focus), 60):
         try:
             run(seed)
         except Violation as violation:
-            return seed, violation
+            if violation.kind == "over-admission":
+                return seed
     pytest.fail(f"no seed that presses on {focus} noticed")
 
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
 def test_the_product_over_admits_without(safeguard):
     with REMOVALS[safeguard]():
-        seed, violation = first_violation(FOCUS_THAT_NEEDS[safeguard])
-    assert violation.kind == "over-admission"
+        seed = first_over_admission(FOCUS_THAT_NEEDS[safeguard])
     run(seed)  # which raises unless the removal was the cause

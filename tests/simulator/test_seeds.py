@@ -49,6 +49,12 @@ def passes(seed, **overrides):
     return counts["writes judged"] > 0 and counts["acquire: Grant"] > 0
 
 
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_what_is_admitted_under_overload_is_judged(mode):
+    seeds = islice(seeds_with(f"overload: {mode}"), 3)
+    assert sum(simulate(seed).counts["unmetered grants judged"] for seed in seeds) > 10
+
+
 @pytest.mark.parametrize("focus", FOCUSES)
 def test_the_promises_hold_under(focus):
     assert passes(next(seeds_with(focus)), operations=1500 if "crowd" in focus else 200)

@@ -15,7 +15,7 @@ from tests.simulator.callers import Client
 from tests.simulator.network import Network
 from tests.simulator.oracle.oracle import Oracle
 from tests.simulator.oracle.violation import Violation
-from tests.simulator.scenario import LONER, REPLICA_LAG_MS, draw_scenario
+from tests.simulator.scenario import GUESTS, LONER, REPLICA_LAG_MS, draw_scenario
 from tests.simulator.store import Store, decoding_once, key_of
 from tests.simulator.stream import StreamShard
 from tests.simulator.timeline import Timeline
@@ -132,6 +132,8 @@ class World:
         entity_id = rng.choice(scenario.entities)
         if entity_id == LONER and rng.random() < 0.03:
             entity_id = f"guest-{rng.randrange(4)}"
+        elif entity_id == GUESTS:
+            entity_id = f"guest-{rng.randrange(200)}"
         client = rng.choice(self._clients)
         client.when_running(partial(client.call, entity_id))
         if scenario.admin_actions and rng.random() < scenario.admin_rate:

@@ -2,8 +2,10 @@
 
 import json
 import socket
+import ssl
 import sys
 import threading
+import zlib
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -38,11 +40,27 @@ def throttle(reason="TableWriteKeyRangeThroughputExceeded", code="ThrottlingExce
     return error(code, **{field: [{"reason": reason, "resource": "table"}]})
 
 
+def response(status, body, checksum=None):
+    checksum = zlib.crc32(body) if checksum is None else checksum
+    head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(body)}\r\nx-amz-crc32: {checksum}\r\n\r\n"
+    return head.encode() + body
+
+
+@dataclass
+class Raw:
+    """An answer given as the bytes to send."""
+
+    parts: list
+    closes: bool = False
+
+
 @dataclass
 class Call:
     operation: str
     params: dict
     forward: object  # applies it, and returns the emulator's (status, body)
+    headers: object
+    client_port: int  # tells connections apart
 
     @property
     def key(self):
@@ -62,8 +80,9 @@ class Call:
 
 
 class Wire:
-    def __init__(self, backend):
+    def __init__(self, backend, tls=None):
         self.calls = []
+        self.closed_ports = set()
         self.released = threading.Event()  # ends every hang
         self._rules = []
         self._lock = threading.Lock()
@@ -76,13 +95,26 @@ class Wire:
             def do_POST(self):
                 target = self.headers["X-Amz-Target"]
                 body = self.rfile.read(int(self.headers["Content-Length"]))
-                call = Call(target.split(".")[1], json.loads(body), lambda: backend(target, body))
-                reply = wire._answer(call)
-                if reply is DROP:
-                    self.close_connection = True
-                    return
-                head = f"HTTP/1.1 {reply[0]} -\r\nContent-Length: {len(reply[1])}\r\n\r\n"
-                self.wfile.write(head.encode() + reply[1])
+                operation, forward = target.split(".")[1], lambda: backend(target, body)
+                origin = self.headers, self.client_address[1]
+                reply = wire._answer(Call(operation, json.loads(body), forward, *origin))
+                if isinstance(reply, Raw):
+                    for part in reply.parts:
+                        self.wfile.write(part)
+                        wire.released.wait(0.005)  # so that each is read by itself
+                elif reply is not DROP:
+                    self.wfile.write(response(*reply))
+                self.close_connection = reply is DROP or (isinstance(reply, Raw) and reply.closes)
+
+            def setup(self):
+                if tls:
+                    self.request = tls.wrap_socket(self.request, server_side=True)
+                super().setup()
+
+            def finish(self):
+                super().finish()
+                self.request.close()
+                wire.closed_ports.add(self.client_address[1])
 
             def log_message(self, *args):
                 pass
@@ -91,11 +123,12 @@ class Wire:
             request_queue_size = socket.SOMAXCONN
 
             def handle_error(self, request, address):
-                if not isinstance(sys.exception(), ConnectionError):
+                if not isinstance(sys.exception(), ConnectionError | ssl.SSLError):
                     super().handle_error(request, address)
 
         self._server = Server(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.port = self._server.server_port
+        self.url = f"https://localhost:{self.port}" if tls else f"http://127.0.0.1:{self.port}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def on(self, matches, answer, times=1):

@@ -15,7 +15,7 @@ from shardgate_core.transitions import first_shard, open_quotas, with_tokens
 
 from ..atomic import Atomic
 from ..lru import Lru
-from .orders import less, sum_amounts
+from .orders import less
 from .reading import Reading, Refusal
 
 
@@ -62,31 +62,34 @@ class UnmeteredUse:
 
     def refusal(self, last_seen: Reading, amounts: Amounts, *, is_paid: bool) -> Refusal | None:
         """For a metered request. With `is_paid`, `last_seen` already shows its debit."""
-        bucket, uses = _Estimate(last_seen), self._uses.setdefault(last_seen.key, Atomic({}))
-        _, current = uses.update(lambda old: bucket.brought_up_to_date(old, NOTHING))
-        if is_paid:
-            bucket.in_table = sum_amounts(
-                [bucket.in_table, {n: amounts[n] for n in bucket.in_table if n in amounts}]
-            )
-        return bucket.refusal(current, {n: amounts[n] for n in amounts if n in current})
+        uses = self._uses.setdefault(last_seen.key, Atomic({}))
+        if not amounts.keys() & uses.get().keys():
+            return None
+        before = _Estimate(last_seen, returned=amounts if is_paid else NOTHING)
+        refusal = before.refusal(uses.get(), {n: amounts[n] for n in amounts if n in uses.get()})
+        after = before if refusal else _Estimate(last_seen)  # a refused debit is given back
+        uses.update(lambda old: after.brought_up_to_date(old, NOTHING))
+        return refusal
 
 
 class _Estimate:
     """A whole bucket at one moment. One that has never been seen is taken to be full."""
 
-    def __init__(self, last_seen: Reading) -> None:
+    def __init__(self, last_seen: Reading, returned: Amounts = NOTHING) -> None:
         self._key, self._sizing, _, self._now_ms = last_seen
         states = last_seen.projected(self._now_ms)
         rules = states[0].rules if states else self._sizing.rules_at(self._now_ms)
         self._rules = [rule for rule in rules if not rule.soft]
-        self.in_table = {
-            rule.name: last_seen.total(rule.name) if states else rule.capacity
+        self._in_table = {
+            rule.name: last_seen.total(rule.name) + returned.get(rule.name, 0)
+            if states
+            else rule.capacity
             for rule in self._rules
         }
 
     def available(self, uses: _Uses) -> Amounts:
         used = {r.name: math.ceil(self._left(uses, r)) for r in self._rules if r.name in uses}
-        return less(self.in_table, used)
+        return less(self._in_table, used)
 
     def brought_up_to_date(self, uses: _Uses, added: Amounts) -> _Uses:
         current = {}
@@ -115,7 +118,7 @@ class _Estimate:
 
     def _stands_until_ms(self, rule: Rule, uses: _Uses) -> float:
         if not rule.is_quota:
-            missing = max(0, rule.capacity - self.in_table[rule.name])
+            missing = max(0, rule.capacity - self._in_table[rule.name])
             return self._now_ms + missing * rule.period_ms / rule.refill
         if rule.until_ms:
             return rule.until_ms

@@ -4,7 +4,9 @@ A finalizer can fire on any thread. If it calls a limiter from one of these, the
 depend on the very thread that would be waiting for it.
 """
 
+import _thread
 import logging
+import queue
 import sys
 import threading
 import time
@@ -19,10 +21,11 @@ logger = logging.getLogger("shardgate")
 
 _MOST_HELD_RECORDS: Final = 1000
 _HOLD_SECONDS: Final = 0.1
+_LAUNCH_SECONDS: Final = 0.05  # to hear of a failure; after that, the caller's timeout covers it
 
 # A forked child gives the idents of its parent's threads to new ones, hence the process.
 _own_threads: dict[int, ProcessId] = {}
-_starting: dict[threading.Thread, ProcessId] = {}
+_starting: dict[threading.Thread, ProcessId] = {}  # each holds up its starter
 _held_records: deque[logging.LogRecord] = deque(maxlen=_MOST_HELD_RECORDS)
 
 
@@ -32,31 +35,53 @@ class CannotStartThread(Exception):
 
 def start_thread(name: str, work: Callable[[], object]) -> None:
     """A daemon, so that a call that hangs never holds up the interpreter's exit."""
-
-    def run() -> None:
-        ident = threading.get_ident()
-        _own_threads[ident] = process_id()
-        _starting.pop(thread, None)
-        try:
-            work()
-        finally:
-            _own_threads.pop(ident, None)
-
-    if sys.is_finalizing():  # `start` would wait for ever
+    if sys.is_finalizing():  # it would never run
         raise CannotStartThread("the interpreter is shutting down")
-    thread = threading.Thread(target=run, name=f"shardgate-{name}", daemon=True)
-    already_handling = sys.exception()
+    if on_own_thread():
+        _start(name, work)
+        return
+    # An interrupt inside `Thread.start` can kill the new thread, or turn into another exception.
+    # So a bare thread, which is one indivisible call to start, does that for the caller.
+    failures: queue.SimpleQueue[CannotStartThread | None] = queue.SimpleQueue()
+
+    def launch() -> None:
+        try:
+            _start(name, work)
+            failures.put(None)
+        except CannotStartThread as error:
+            failures.put(error)
+
     try:
-        _starting[thread] = process_id()
-        thread.start()
-    except BaseException as error:
-        _starting.pop(thread, None)
-        if type(error) is not RuntimeError:
+        _thread.start_new_thread(_as_own_thread, (launch,))
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:  # an interrupt
             raise
-        if error.__context__ not in (None, already_handling):
-            # An interrupt inside `start` upset a lock, whose complaint hides it.
-            raise error.__context__ from None
         raise CannotStartThread(str(error)) from error
+    with suppress(queue.Empty):
+        if failure := failures.get(timeout=_LAUNCH_SECONDS):
+            raise failure
+
+
+def _start(name: str, work: Callable[[], object]) -> None:
+    thread = threading.Thread(
+        target=_as_own_thread, args=[work], name=f"shardgate-{name}", daemon=True
+    )
+    _starting[thread] = process_id()
+    try:
+        thread.start()
+    except (RuntimeError, OSError, MemoryError) as error:
+        raise CannotStartThread(str(error)) from error
+    finally:
+        del _starting[thread]
+
+
+def _as_own_thread(work: Callable[[], object]) -> None:
+    ident = threading.get_ident()
+    _own_threads[ident] = process_id()
+    try:
+        work()
+    finally:
+        _own_threads.pop(ident, None)
 
 
 def on_own_thread() -> bool:

@@ -21,7 +21,6 @@ from .signing import Signer
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _SIGNED_REGION = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]+)/dynamodb/aws4_request,")
-_REHEARSAL_ID = "shardgate-rehearsal"
 
 
 class _Route(NamedTuple):
@@ -104,7 +103,7 @@ def _rehearse(client: Any) -> tuple[str, str]:
     That follows all of its rules, for FIPS, dual-stack and account-based endpoints and any to come.
     """
     try:
-        metadata = client.get_item(TableName=_REHEARSAL_ID, Key={}).get("ResponseMetadata", {})
+        metadata = client.get_item(TableName="rehearsal", Key={}).get("ResponseMetadata", {})
     except ClientError as error:
         if error.operation_name != "GetItem":
             raise
@@ -117,6 +116,8 @@ def _rehearse(client: Any) -> tuple[str, str]:
 
 
 def _answer_rehearsal(request: Any, **_: object) -> Any:
+    if json.loads(request.body).get("Key"):  # a real call, on a client that is shared
+        return None
     signed_as = request.headers.get("Authorization", b"").decode()
     headers = {"x-sent-to": request.url, "x-signed-as": signed_as}
     return AWSResponse(request.url, 200, headers, SimpleNamespace(stream=lambda: [b"{}"]))

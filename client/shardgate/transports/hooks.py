@@ -27,6 +27,7 @@ def sdk_is_hooked() -> bool:
         BaseClient._make_api_call,
         BaseClient._make_request,
         Endpoint.make_request,
+        Endpoint._send,
         URLLib3Session.send,
         HTTPConnectionPool.urlopen,
         http.client.HTTPConnection.connect,  # vcrpy replaces the whole class

@@ -53,12 +53,19 @@ class Sessions:
         except BotoCoreError as error:
             raise client_error(error) from error
         self._region, self._url = first.client.meta.region_name, first.client.meta.endpoint_url
+        self._first = first
         self._unused = {(process_id(), count_sdk_handlers()): first}
 
     def open(self) -> Opened:
-        """A client that nobody else has. Whatever the environment says by now, the same table's."""
+        """A new client, for the same table whatever the environment says by now."""
         opened = self._unused.pop((process_id(), count_sdk_handlers()), None)
-        opened = opened or self._open(self._region, self._connection.endpoint_url)
+        try:
+            opened = opened or self._open(self._region, self._connection.endpoint_url)
+        except RecursionError:
+            # botocore can make nothing once gevent has patched `ssl` after its import, as happens
+            # under `gunicorn --preload`. The first client will do, less its parent's connections.
+            self._first.client.close()
+            return self._first
         if opened.client.meta.endpoint_url != self._url:
             return self._open(self._region, self._url)
         return opened

@@ -162,8 +162,9 @@ class Scheduler:
             if len(results) == len(effect.flows):
                 self._wake(parent, parent.turn, [results[at] for at in sorted(results)])
 
-        for position, flow in enumerate(effect.flows):
-            self._ready.append((_Task(flow, partial(collect, position), parent.age), None))
+        # Its parts go first, so that the flows behind it find their reads under way and share them.
+        for position, flow in reversed(list(enumerate(effect.flows))):
+            self._ready.appendleft((_Task(flow, partial(collect, position), parent.age), None))
 
     def _has_room(self) -> bool:
         return self._calls_in_flight < self._most_calls and not self._queued_calls

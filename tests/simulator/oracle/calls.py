@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from shardgate.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
 from shardgate_core.errors import RateLimiterUnavailable
 from tests.simulator.oracle.policy import versions_of
+from tests.simulator.oracle.unmetered import UnmeteredChecks
 from tests.simulator.oracle.violation import Violation
-from tests.simulator.scenario import PARENTS, REPLICA_LAG_MS
+from tests.simulator.scenario import PARENTS, REPLICA_LAG_MS, RESOURCE
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +26,8 @@ class Claim:
     ended_ms: float = math.inf
     held: dict = field(default_factory=dict)  # once granted: by bucket and limit name
     forced: dict = field(default_factory=dict)  # of an adjustment, likewise
+    trace: object = None  # of an acquire
+    meters: list = field(default_factory=list)  # of its process's own, that count it
     # How old the images, and the policy, behind its answer may be.
     images_since_ms: float = 0
     policy_since_ms: float = 0
@@ -49,7 +52,9 @@ class CallChecks:
         self.expired_ms = defaultdict(lambda: -math.inf)  # by bucket, as TTL deletes it
         self._debited_ms = defaultdict(lambda: -math.inf)  # by bucket, and by process and bucket
         self._sharded_write_ms = defaultdict(lambda: -math.inf)  # by bucket
-        self._outrun = set()  # processes that ran out of time on a busy sharded bucket
+        self._outrun = set()  # processes that ran out of time in a queue, or on a busy bucket
+        self._unmetered = UnmeteredChecks(scenario, counts)
+        self._have_degraded = set()  # processes, which may now hold others to their own count
         # Each by process, bucket and limit name.
         self._charged, self._held = Counter(), Counter()
         self._too_late = Counter()  # refunds of leases that outlived their bucket
@@ -81,15 +86,24 @@ class CallChecks:
         if isinstance(result, Exception) and not self._may_raise(claim, result):
             raise Violation("error", f"{process.name} raised {result!r}") from result
 
+    def on_degraded(self, claim):
+        self._counts["answers without DynamoDB"] += 1
+        self._have_degraded.add(claim.process)
+        if self._scenario.on_unavailable == "block" or not self._may_time_out(claim):
+            raise Violation("needless fallback", f"{claim.process.name} did not ask DynamoDB")
+
     def on_grant(self, claim, grant):
-        buckets = [holding.link.plan.key[1:] for holding in grant.holdings]
-        for bucket, holding in zip(buckets, grant.holdings, strict=True):
+        is_sharded = self._sharded_write_ms[claim.entity_id, RESOURCE] > 0
+        self._unmetered.on_grant(claim, grant.degraded, is_sharded)
+        holdings = [holding for holding in grant.holdings if holding.is_metered]
+        buckets = [holding.link.plan.key[1:] for holding in holdings]
+        for bucket, holding in zip(buckets, holdings, strict=True):
             for receipt in holding.receipts:
                 self._check_policy(claim, bucket, receipt.state.stamp)
             if self._is_disabled_throughout(bucket, claim):
                 raise Violation("stale policy", f"{bucket} admitted a call while disabled")
         possible, certain = self._chain(claim, claim.demand)
-        if not set(certain) <= set(buckets) <= set(possible):
+        if not set(() if grant.degraded else certain) <= set(buckets) <= set(possible):
             raise Violation("over-admission", f"{claim.entity_id} was charged to {buckets}")
         claim.held = _flat(possible, buckets)
         for (bucket, name), amount in claim.held.items():
@@ -103,6 +117,8 @@ class CallChecks:
     def on_refusal(self, claim, retry_after_ms):
         possible, _ = self._chain(claim, claim.demand)
         if any(self.deleted_ms[bucket] >= claim.policy_since_ms for bucket in possible):
+            return
+        if claim.process in self._have_degraded:
             return
         self._counts["refusals judged"] += 1
         # Short until the last millisecond, which makes both the refusal and its length needful.
@@ -128,6 +144,7 @@ class CallChecks:
 
     def before_adjustment(self, claim):
         lease = claim.lease
+        self._unmetered.on_adjustment(claim)
         possible, _ = self._chain(lease, claim.demand)
         claim.held = _flat(possible, {bucket for bucket, _ in lease.held})
         for key, amount in claim.held.items():
@@ -152,6 +169,7 @@ class CallChecks:
             if (
                 process.troubled_ms < 0
                 and process not in self._outrun
+                and process.busy_ms < 0  # or a refund may have run out of time in its queue
                 and self.deleted_ms[bucket] < 0
             ):
                 self._counts["charges reconciled"] += 1
@@ -186,12 +204,7 @@ class CallChecks:
         history, since_ms = self._history, claim.policy_since_ms
         possible, _ = self._chain(claim, claim.demand)
         if isinstance(error, RateLimiterUnavailable):
-            # The breaker stays open for a while after the faults that opened it.
-            if claim.process.troubled_ms >= claim.started_ms - claim.process.timeout_ms - 1000:
-                return True
-            self._counts["timeouts from contention"] += 1
-            self._outrun.add(claim.process)
-            return any(self._sharded_write_ms[bucket] >= claim.started_ms for bucket in possible)
+            return self._may_time_out(claim)
         if isinstance(error, ResourceDisabled):
             line = [claim.entity_id]
             while line[-1] in PARENTS:
@@ -207,6 +220,19 @@ class CallChecks:
                 for shape in spec.shapes
             )
         return isinstance(error, RateLimitExceeded)
+
+    def _may_time_out(self, claim):
+        process = claim.process
+        # The breaker stays open for a while after the faults that opened it.
+        if process.troubled_ms >= claim.started_ms - process.timeout_ms - 1000:
+            return True
+        self._outrun.add(process)
+        if process.is_overloaded_since(claim.started_ms - self._scenario.latency_ms):
+            self._counts["timeouts from overload"] += 1
+            return True
+        self._counts["timeouts from contention"] += 1
+        possible, _ = self._chain(claim, claim.demand)
+        return any(self._sharded_write_ms[bucket] >= claim.started_ms for bucket in possible)
 
     def _policy_since_ms(self, process, at_ms):
         cached_ms = at_ms - self._scenario.config_cache_ttl * 1000

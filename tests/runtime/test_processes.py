@@ -4,20 +4,16 @@ import asyncio
 import contextlib
 import gc
 import multiprocessing
+import sys
+import threading
 import warnings
 
 import pytest
 
 from shardgate import AsyncRateLimiter, Limit, RateLimiter, RateLimitExceeded
-from tests.support.world import in_threads, wait_until
+from tests.support.world import in_threads, shared_session, wait_until
 
 ONE = {"n": 1}
-
-
-@pytest.fixture
-def w(single):
-    single.admin.set_limits([Limit.per_day("n", 1000)])
-    return single
 
 
 def async_limiter(world, **options):
@@ -56,8 +52,111 @@ def test_an_asyncio_limiter_and_an_admin_survive_a_fork(w):
     assert in_child(lambda: asyncio.run(limiter.acquire("e", "r", ONE)) and w.balance("n")) == 998
 
 
-def test_new_event_loops_share_what_is_known_and_leak_nothing(w):
-    limiter = async_limiter(w)
+def test_only_the_process_that_took_a_lease_refunds_it(w, caplog):
+    w.admin.set_limits([Limit.quota("n", 100, reset="day")])
+    lease = w.limiter.acquire("e", "r", {"n": 60})
+
+    def release():
+        consumed = lease.consumed
+        lease.release()
+        return consumed, caplog.messages
+
+    consumed, (warning,) = in_child(release)
+    assert consumed == {"n": 60}
+    assert "only the process that took a lease refunds it" in warning
+    assert w.balance("n") == 40
+    lease.release()
+    assert w.balance("n") == 100
+
+
+def test_a_child_may_charge_more_and_refund_only_that(w):
+    lease = w.limiter.acquire("e", "r", {"n": 60})
+
+    def change():
+        lease.settle({"n": 90})
+        charged = 1000 - w.balance("n")
+        lease.settle({"n": 10})
+        return charged
+
+    assert in_child(change) == 90
+    assert w.balance("n") == 940
+
+
+def test_a_lease_that_was_being_adjusted_at_the_fork_works_in_the_child(w):
+    lease, gate = w.limiter.acquire("e", "r", {"n": 60}), threading.Event()
+    w.wire.take_calls()
+    w.wire.on("UpdateItem", lambda call: gate.wait(30) and call.forward())
+    settling = threading.Thread(target=lease.settle, args=[{"n": 10}])
+    settling.start()
+    wait_until(lambda: w.wire.calls)
+    assert in_child(lambda: lease.adjust({"n": 5}) or lease.consumed) == {"n": 15}
+    gate.set()
+    settling.join()
+    assert w.balance("n") == 985
+
+
+def test_many_threads_make_a_child_s_first_call_at_once(w):
+    w.limiter.acquire("e", "r", ONE)
+
+    def stampede():
+        sys.setswitchinterval(1e-6)
+        barrier = threading.Barrier(48)
+
+        def acquire_and_release(_):
+            barrier.wait()
+            w.limiter.acquire("e", "r", {"n": 5}).settle(ONE)
+
+        in_threads(acquire_and_release, range(48))
+        return sum(thread.name == "shardgate-flows" for thread in threading.enumerate())
+
+    assert in_child(stampede) == 1
+    assert w.balance("n") == 1000 - 49
+
+
+def test_two_event_loops_adjust_one_lease_at_once(w):
+    lease = asyncio.run(async_limiter(w).acquire("e", "r", ONE))
+    first_is_held, gate = threading.Event(), threading.Event()
+    w.wire.on("UpdateItem", lambda call: first_is_held.set() or (gate.wait(30) and call.forward()))
+
+    async def adjust(is_first):
+        if not is_first:
+            first_is_held.wait(30)
+            asyncio.get_running_loop().call_soon(gate.set)
+        await lease.adjust({"n": 10})
+
+    finished = []
+    for is_first in True, False:
+        run = lambda is_first=is_first: finished.append(asyncio.run(adjust(is_first)))  # noqa: E731
+        threading.Thread(target=run, daemon=True).start()
+    wait_until(lambda: len(finished) == 2, 10)
+    assert w.balance("n") == 979
+
+
+@pytest.mark.parametrize("ending", ["cancels its tasks", "just closes"])
+def test_a_loop_that_ends_mid_call_holds_up_no_other(w, ending):
+    limiter, gate = async_limiter(w), threading.Event()
+    asyncio.run(limiter.acquire("e", "r", ONE))
+    w.wire.take_calls()
+    w.wire.on("UpdateItem", lambda call: gate.wait(30) and call.forward())
+
+    async def leave_a_call_in_flight():
+        task = asyncio.create_task(limiter.acquire("e", "r", {"n": 100}))
+        task._log_destroy_pending = False
+        await asyncio.to_thread(wait_until, lambda: w.wire.calls)
+
+    if ending == "just closes":
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(leave_a_call_in_flight())
+    else:
+        asyncio.run(leave_a_call_in_flight())
+    gate.set()
+    asyncio.run(limiter.acquire("e", "r", ONE))
+    wait_until(lambda: gc.collect() >= 0 and w.balance("n") == 998)
+
+
+@pytest.mark.parametrize("session", [None, "async"])
+def test_new_event_loops_share_what_is_known_and_leak_nothing(w, session):
+    limiter = async_limiter(w, session=session and shared_session(session))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         lease = asyncio.run(limiter.acquire("e", "r", ONE))

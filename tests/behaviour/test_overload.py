@@ -1,0 +1,247 @@
+"""More requests than the process can serve, in virtual time."""
+
+from collections import Counter
+
+import pytest
+
+from shardgate import Limit, RateLimitExceeded
+from shardgate.local import in_process
+from shardgate_core.replies import Outcome, Reply, error_reply
+from tests.support.crowd import Crowd
+
+NEW_IDS_PER_SECOND = 1000 / 5 / 3  # three calls each, of 5 ms
+
+
+@pytest.fixture
+def box(shardgate_sandbox):
+    shardgate_sandbox.admin().set_limits([Limit.per_day("n", 100_000)])
+    return shardgate_sandbox
+
+
+def warm_crowd(box, **options):
+    crowd = Crowd(box, **options)
+    crowd.limiter.acquire("warm-up", "r", {"n": 1})
+    return crowd
+
+
+def outcomes(callers):
+    return Counter(caller.outcome for caller in callers)
+
+
+def test_a_burst_gets_most_of_what_the_table_can_serve_within_the_timeout(box):
+    crowd = warm_crowd(box)
+    callers = crowd.flood(3000)
+    box.advance(2)
+    assert outcomes(callers).keys() == {"metered", "RateLimiterUnavailable"}
+    assert outcomes(callers)["metered"] >= 0.8 * 2 * NEW_IDS_PER_SECOND
+    assert crowd.table.most_in_flight == 64
+    assert not crowd.limiter.acquire("afterwards", "r", {"n": 1}).degraded
+
+
+@pytest.mark.parametrize("ms_per_call", [2, 5])
+def test_throughput_stays_at_its_peak_under_ten_times_the_load(box, ms_per_call):
+    crowd, callers = warm_crowd(box, ms_per_call=ms_per_call), []
+    per_second = NEW_IDS_PER_SECOND * 5 / ms_per_call
+    for _ in range(60):
+        callers += crowd.flood(round(per_second))
+        box.advance(0.1)
+    box.advance(2)
+    assert outcomes(callers)["metered"] >= 0.9 * 7 * per_second
+    assert sum(caller.seconds == 0 for caller in callers) > 0.6 * len(callers)  # turned away
+
+
+def test_a_flood_from_one_entity_does_not_hold_up_another(box):
+    crowd = warm_crowd(box)
+    for number in range(3000):
+        crowd.call("flood", f"resource-{number}")
+    neighbours = []
+    for number in range(5):
+        box.advance(0.25)
+        neighbours.append(crowd.call(f"neighbour-{number}"))
+    box.advance(2)
+    assert outcomes(neighbours) == {"metered": 5}
+    assert max(caller.seconds for caller in neighbours) < 1  # its own calls, behind 64 others
+
+
+def test_requests_for_one_bucket_share_a_turn(box):
+    crowd = warm_crowd(box)
+    crowd.flood(80)
+    hot = [crowd.call("hot") for _ in range(1000)]
+    box.advance(2)
+    assert outcomes(hot) == {"metered": 1000}
+
+
+def test_those_who_waited_for_one_read_of_the_policy_do_not_all_begin_at_once(box):
+    crowd = warm_crowd(box)
+    ids = [f"known-{number}" for number in range(300)]
+    box.advance(5)
+    for entity_id in ids:
+        crowd.limiter.acquire(entity_id, "r", {"n": 1})
+    box.advance(0.6)  # the shared policy is now out of date, and the entities' own is not
+    crowd.table.ms_per_call = 20
+    for entity_id in ids:
+        crowd.call(entity_id)
+    box.advance(0.03)
+    scheduler = crowd.limiter._in_process.get().runtime._scheduler
+    assert len(scheduler._queued_calls) < 10
+
+
+def test_a_settle_goes_ahead_of_requests_that_have_not_begun(box):
+    crowd = warm_crowd(box)
+    lease = crowd.limiter.acquire("e", "r", {"n": 1})
+    crowd.flood()
+    lease.settle({"n": 50})
+    assert box.admin().usage("e")[0].consumed == {"n": 50}
+
+
+def test_a_request_may_spend_its_wait_in_the_queue(box):
+    crowd = warm_crowd(box)
+    callers = [crowd.call(f"job-{number}", wait=60) for number in range(600)]
+    box.advance(60)
+    assert outcomes(callers) == {"metered": 600}
+
+
+def test_stale_requests_make_no_call(box):
+    crowd = warm_crowd(box)
+    callers = crowd.flood(3000)
+    box.advance(60)
+    begun = {call.params["Key"]["PK"]["S"] for call in crowd.table.calls if "Key" in call.params}
+    assert len(begun) <= 2 * (outcomes(callers)["metered"] + 64)
+
+
+def shed(crowd, count, entity_id="e", consume=None):
+    """Requests that find no turn, as the queue is full of others."""
+    for _ in range(4):
+        crowd.flood(300)
+        crowd.box.advance(0.1)
+    callers = [crowd.call(entity_id, consume=consume) for _ in range(count)]
+    assert {caller.seconds for caller in callers} == {0}
+    return callers
+
+
+def test_allow_holds_unmetered_requests_to_the_last_image_less_their_own_use(box):
+    box.admin().set_limits([Limit.quota("n", 10, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.acquire("e", "r", {"n": 4})
+    callers = shed(crowd, 20)
+    assert outcomes(callers) == {"unmetered": 6, "RateLimitExceeded": 14}
+    refusal = callers[-1].result
+    assert refusal.retry_after_seconds == pytest.approx(86_400, abs=1)
+    assert [(s.entity_id, s.available, s.exceeded) for s in refusal.statuses] == [("e", 0, True)]
+
+
+@pytest.mark.parametrize("reset", ["day", "1d"])
+def test_metered_requests_are_held_to_unmetered_use_until_the_quota_resets(box, reset):
+    box.admin().set_limits([Limit.quota("n", 10, reset=reset)], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.peek("e", "r")
+    shed(crowd, 7)
+    box.advance(60)
+    callers = [crowd.call("e") for _ in range(2)]
+    box.advance(60)
+    for _ in range(5):
+        callers.append(crowd.call("e"))
+        box.advance(0.4)
+    assert outcomes(callers) == {"metered": 3, "RateLimitExceeded": 4}
+    assert box.admin().usage("e")[0].consumed == {"n": 3}
+    box.advance(86_400)
+    crowd.limiter.acquire("e", "r", {"n": 10})
+
+
+def test_a_rate_repays_unmetered_use_exactly_as_it_would_have_refilled(box):
+    box.admin().set_limits([Limit.per("n", 10, 1000)], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.acquire("e", "r", {"n": 4})
+    assert outcomes(shed(crowd, 10))["unmetered"] == 6
+    box.advance(700)
+    with pytest.raises(RateLimitExceeded) as refusal:
+        crowd.limiter.acquire("e", "r", {"n": 8})
+    assert refusal.value.retry_after_seconds == pytest.approx(100, abs=1)
+    box.advance(refusal.value.retry_after_seconds)
+    crowd.limiter.acquire("e", "r", {"n": 8})
+
+
+def test_a_reset_forgives_unmetered_use(box):
+    box.admin().set_limits([Limit.quota("n", 10, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.peek("e", "r")
+    shed(crowd, 10)
+    box.admin().reset("e", "r")
+    box.advance(10)
+    crowd.limiter.acquire("e", "r", {"n": 10})
+
+
+def test_an_unmetered_lease_s_adjustments_count(box):
+    box.admin().set_limits([Limit.quota("n", 10, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.peek("e", "r")
+    first, second = (caller.result for caller in shed(crowd, 2))
+    first.settle({"n": 8})
+    second.release()
+    assert outcomes(shed(crowd, 5))["unmetered"] == 2
+
+
+def test_a_refusal_at_one_level_leaves_no_unmetered_use_at_another(box):
+    admin = box.admin()
+    admin.set_limits([Limit.quota("n", 2, reset="day")], "e")
+    admin.set_limits([Limit.quota("n", 10, reset="day")], "org")
+    admin.create_entity("org")
+    admin.create_entity("e", "org", cascade=True)
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.peek("e", "r")
+    assert outcomes(shed(crowd, 20))["unmetered"] == 2
+    assert outcomes(shed(crowd, 20, "org"))["unmetered"] == 8
+
+
+def test_a_name_that_is_new_here_is_no_way_round_a_known_limit(box):
+    box.admin().set_limits([Limit.quota("n", 1, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.acquire("e", "r", {"n": 1})
+    assert outcomes(shed(crowd, 3, consume={"n": 1, "new": 1})) == {"RateLimitExceeded": 3}
+
+
+def test_local_is_held_to_its_fraction_and_to_the_last_image(box):
+    box.admin().set_limits([Limit.quota("n", 100, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="local")
+    crowd.limiter.peek("e", "r")
+    assert outcomes(shed(crowd, 4))["unmetered"] == 4
+    box.advance(5)
+    crowd.limiter.acquire("e", "r", {"n": 94})
+    assert outcomes(shed(crowd, 20))["unmetered"] == 2
+    assert outcomes(shed(crowd, 20, "warm-up", {"n": 1000}))["unmetered"] == 10
+
+
+@pytest.mark.parametrize("answer", [None, Reply(Outcome.UNREACHABLE, {}, "refused")])
+def test_in_a_real_outage_allow_lets_a_whole_burst_through_and_keeps_no_count(box, answer):
+    box.admin().set_limits([Limit.quota("n", 3, reset="day")], "e", "*")
+    crowd = warm_crowd(box, on_unavailable="allow", ms_per_call=0)
+    crowd.limiter.acquire("e", "r", {"n": 1})
+    crowd.table.answer = lambda call: answer
+    callers = [crowd.call("e", f"resource-{number}") for number in range(300)]
+    box.advance(2)
+    assert outcomes(callers) == {"unmetered": 300}
+    crowd.table.answer = in_process.perform
+    box.advance(5)
+    assert not crowd.limiter.acquire("e", "r", {"n": 2}).degraded
+
+
+def test_throttles_are_answers_so_allow_still_holds(box):
+    box.admin().set_limits([Limit.quota("n", 3, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.acquire("e", "r", {"n": 1})
+    crowd.table.answer = lambda call: error_reply(400, "ThrottlingException", "", {})
+    callers = [crowd.call("e") for _ in range(10)]
+    box.advance(2)
+    assert outcomes(callers) == {"unmetered": 2, "RateLimitExceeded": 8}
+
+
+@pytest.mark.parametrize("code", ["AccessDeniedException", "UnrecognizedClientException"])
+def test_a_burst_does_not_fail_open_past_a_rejection(box, code):
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.table.answer = lambda call: error_reply(400, code, "", {})
+    callers = []
+    for _ in range(10):
+        callers += crowd.flood(300)
+        box.advance(0.1)
+    box.advance(2)
+    assert outcomes(callers) == {"ConfigurationError": 3000}

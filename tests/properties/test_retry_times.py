@@ -1,0 +1,59 @@
+"""Passing over the stretches of a schedule changes no retry time."""
+
+from unittest.mock import patch
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardgate import Limit
+from shardgate.engine.outlook import Outlook
+from shardgate.engine.reading import Reading
+from shardgate.policy.documents import Level
+from shardgate.policy.plan import Policy
+from shardgate_core import transitions
+from shardgate_core.keys import BucketKey
+from shardgate_core.state import HOUR_MS
+from tests.properties.strategies import START_MS, seeded
+
+KEY = BucketKey("default", "e", "r")
+amounts = st.sampled_from([20, 100, 150, 1000])
+
+
+@st.composite
+def limits(draw, name):
+    if draw(st.integers(0, 4)) == 0:
+        return Limit.quota(name, draw(amounts), reset=draw(st.sampled_from(["day", "week", "3d"])))
+    limit = Limit.per_day(name, draw(amounts), burst=draw(st.none() | amounts))
+    whens = st.sampled_from(["mon-fri 09:00-17:00", "22:00-06:00", "sat,sun"])
+    for when in draw(st.lists(whens, max_size=2, unique=True)):
+        limit = limit.during(when, draw(amounts), burst=draw(st.none() | amounts))
+    return limit
+
+
+@st.composite
+def sizings(draw, version):
+    both, is_inline = (draw(limits("a")), draw(limits("b"))), draw(st.booleans())
+    level = Level(version, () if is_inline else both, START_MS + version)
+    return Policy([level], both if is_inline else (), spans=False).sizing
+
+
+@st.composite
+def readings(draw):
+    old, count = draw(sizings(1)), draw(st.sampled_from([1, 2, 4]))
+    states = []
+    for shard in range(count):
+        state = transitions.first_shard(KEY, old, START_MS + draw(st.integers(0, 20)) * HOUR_MS, 1)
+        ends_ms = {rule.name: START_MS + rule.period_ms for rule in state.unopened_quotas}
+        tokens = {name: draw(st.integers(-400, 60)) * 1000 for name in "ab"}
+        state = transitions.open_quotas(state._replace(shard=shard, shard_count=count), ends_ms)
+        states.append(transitions.with_tokens(state, tokens))
+    now_ms = START_MS + draw(st.integers(20, 60)) * HOUR_MS
+    return Reading(KEY, draw(st.just(old) | sizings(2)), states, now_ms)
+
+
+@settings(seeded, max_examples=150)
+@given(readings(), st.dictionaries(st.sampled_from("ab"), st.integers(0, 120_000), min_size=1))
+def test_the_answer_is_that_of_looking_at_every_stretch(reading, wanted):
+    with patch.object(Outlook, "rules_out", return_value=False):
+        expected_ms = reading.admits_at_ms(wanted)
+    assert reading.admits_at_ms(wanted) == expected_ms
