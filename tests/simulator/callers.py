@@ -114,7 +114,7 @@ class Client(Process):
         inline = self._inline(entity_id)
         request = make_request(entity_id, RESOURCE, consume, inline, tokens or None, wait_seconds)
         claim = self._claim(entity_id, demand, wait_ms=wait_seconds * 1000, retry_of=retry_of)
-        claim.trace = request.trace
+        claim.request = request
 
         def cancel():
             if claim.is_open:

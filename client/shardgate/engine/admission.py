@@ -15,7 +15,7 @@ from .context import Context
 from .orders import Order, counters_of
 from .reading import Refusal
 from .refusal import check_sizes, refused, too_large
-from .request import Grant, Holding, Request
+from .request import CallerLeft, Grant, Holding, Request
 
 
 class Admission:
@@ -67,7 +67,7 @@ class Admission:
             request.ask, request.arrived, request.waits_until + budget_seconds
         )
         if request.abandoned:
-            raise RateLimiterUnavailable("its caller has left")
+            raise CallerLeft
         context.breaker.check()
         if request.wait_seconds:
             request.answers_before = context.breaker.answers

@@ -19,6 +19,10 @@ MAX_RESOURCES: Final = 16
 _LONGEST_WAIT_SECONDS: Final = 86_400
 
 
+class CallerLeft(Exception):
+    """Ends the flow of a request that was abandoned. Nobody is there to catch it."""
+
+
 class Tally(Protocol):
     """A count, kept in this process alone, of tokens that the table does not know were taken."""
 

@@ -20,7 +20,7 @@ from .context import Context
 from .orders import less, sum_amounts
 from .reading import Reading
 from .refusal import Refused, exceeded
-from .request import Grant, Holding, Request
+from .request import CallerLeft, Grant, Holding, Request
 
 
 @dataclass(eq=False)
@@ -182,4 +182,4 @@ def _pause(request: Request, deadline: float) -> Flow[None]:
         request.nudge = Signal()
         yield Wait(request.nudge, deadline)
     if request.abandoned:
-        raise RateLimitExceeded(0)  # nobody is listening
+        raise CallerLeft

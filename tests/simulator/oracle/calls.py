@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from shardgate.engine.request import CallerLeft
 from shardgate.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
 from shardgate_core.errors import RateLimiterUnavailable
 from tests.simulator.oracle.policy import versions_of
@@ -26,7 +27,7 @@ class Claim:
     ended_ms: float = math.inf
     held: dict = field(default_factory=dict)  # once granted: by bucket and limit name
     forced: dict = field(default_factory=dict)  # of an adjustment, likewise
-    trace: object = None  # of an acquire
+    request: object = None  # of an acquire
     meters: list = field(default_factory=list)  # of its process's own, that count it
     # How old the images, and the policy, behind its answer may be.
     images_since_ms: float = 0
@@ -219,6 +220,8 @@ class CallChecks:
                 for spec in history.specs_since(bucket, history.versions_at(bucket, since_ms), name)
                 for shape in spec.shapes
             )
+        if isinstance(error, CallerLeft):
+            return claim.request.abandoned
         return isinstance(error, RateLimitExceeded)
 
     def _may_time_out(self, claim):
