@@ -44,13 +44,15 @@ def main():
     benchmarks = {benchmark.__name__: benchmark for benchmark in [*WORKLOADS, *OVERHEADS]}
     known = [*benchmarks, "client_cpu", "overload", "million_ids", "scale"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(known)}")
+    parser.add_argument(
+        "names", nargs="*", help=f"by default, all but million_ids: {', '.join(known)}"
+    )
     parser.add_argument("--no-peer", action="store_true", help="measure shardgate alone")
     parser.add_argument("--chart", type=Path, help="write a chart of the costs to this SVG file")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"unknown benchmarks: {', '.join(unknown)}")
-    names, costs = arguments.names or known, {}
+    names, costs = arguments.names or [name for name in known if name != "million_ids"], {}
     warnings.simplefilter("ignore", DeprecationWarning)
     logging.getLogger("zae_limiter").setLevel(logging.CRITICAL)
     for name in [name for name in os.environ if name.startswith("AWS_")]:

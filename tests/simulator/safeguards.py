@@ -2,11 +2,17 @@
 
 from unittest.mock import patch
 
+from shardgate.engine.local import LocalBuckets
+from shardgate.engine.unmetered import UnmeteredUse
 from shardgate_core import transitions, writes
 
 
 def _without(name):
     return lambda: patch.object(writes, name, lambda *arguments: None)
+
+
+def _never_refusing(kind, name):
+    return lambda: patch.object(kind, name, return_value=None)
 
 
 def _without_generation_pin():
@@ -34,4 +40,7 @@ REMOVALS = {
     "moved-tokens": _with_fresh_shares,
     "refund-guard": _without("_guard_refunds"),
     "valid-until": _without("_require_valid"),
+    "unmetered-count": _never_refusing(UnmeteredUse, "take"),
+    "metered-held-to-unmetered": _never_refusing(UnmeteredUse, "refusal"),
+    "local-fraction": _never_refusing(LocalBuckets, "take"),
 }

@@ -16,18 +16,21 @@ FOCUS_THAT_NEEDS = {
     "moved-tokens": "lost replies",
     "refund-guard": "refund races",
     "valid-until": "lost replies",
+    "unmetered-count": "overload: allow",
+    "metered-held-to-unmetered": "overload: allow",
+    "local-fraction": "overload: local",
 }
 
 
-def run(seed):
-    simulate(seed, operations=200)
+def run(seed, focus):
+    simulate(seed, operations=1000 if "overload" in focus else 200)
 
 
 def first_over_admission(focus):
     """Any change to the product reshuffles a seed's events, so this searches."""
     for seed in islice(seeds_with(focus), 60):
         try:
-            run(seed)
+            run(seed, focus)
         except Violation as violation:
             if violation.kind == "over-admission":
                 return seed
@@ -36,6 +39,7 @@ def first_over_admission(focus):
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
 def test_the_product_over_admits_without(safeguard):
+    focus = FOCUS_THAT_NEEDS[safeguard]
     with REMOVALS[safeguard]():
-        seed = first_over_admission(FOCUS_THAT_NEEDS[safeguard])
-    run(seed)  # which raises unless the removal was the cause
+        seed = first_over_admission(focus)
+    run(seed, focus)  # which raises unless the removal was the cause
