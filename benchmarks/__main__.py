@@ -8,7 +8,7 @@ import os
 import warnings
 from pathlib import Path
 
-from shardgate.local.emulator import Emulator
+from shardgate._local.emulator import Emulator
 
 from . import billing, chart, cpu, overload, scale
 from .meter import Meter

@@ -11,7 +11,7 @@ import tracemalloc
 
 import boto3
 
-from shardgate.local.stream import StreamReader
+from shardgate._local.stream import StreamReader
 
 from .subjects import RESOURCE
 from .workloads import LAMBDA_CONTEXT, ONE, request

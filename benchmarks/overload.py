@@ -11,7 +11,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from shardgate import Admin, AsyncRateLimiter, Limit, RateLimiter, RateLimiterUnavailable
-from shardgate.runtime.threaded import ThreadedRuntime
+from shardgate._runtime.threaded import ThreadedRuntime
 from shardgate_core.replies import Outcome, Reply
 
 from .subjects import RESOURCE

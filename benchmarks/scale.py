@@ -7,14 +7,14 @@ import random
 from collections import Counter
 
 from shardgate import Limit
-from shardgate.admin import buckets, entities, policies, table_setup
-from shardgate.admin.context import AdminContext
-from shardgate.engine.engine import Engine
-from shardgate.engine.request import make_request
-from shardgate.engine.settings import Settings
-from shardgate.local import in_process
-from shardgate.policy.documents import Scope
-from shardgate.runtime.connection import Connection
+from shardgate._admin import buckets, entities, policies, table_setup
+from shardgate._admin.context import AdminContext
+from shardgate._admission.engine import Engine
+from shardgate._admission.request import make_request
+from shardgate._local import in_process
+from shardgate._model.settings import Settings
+from shardgate._policy.documents import Scope
+from shardgate._runtime.connection import Connection
 from shardgate_core.replies import error_reply
 from shardgate_core.scheduler import Scheduler
 from shardgate_core.state import Writer

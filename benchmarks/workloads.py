@@ -10,7 +10,7 @@ import types
 
 import boto3
 
-from shardgate.local.stream import StreamReader
+from shardgate._local.stream import StreamReader
 
 from . import billing
 from .subjects import RESOURCE

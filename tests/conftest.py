@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shardgate.local import in_process
+from shardgate._local import in_process
 from tests.support.wire import Wire, moto_handle
 from tests.support.world import World
 

@@ -8,20 +8,20 @@ from shardgate_core.errors import ConfigurationError, RateLimiterUnavailable, Sh
 from shardgate_core.keys import ALL_RESOURCES
 from shardgate_core.state import BUCKET_MISSING, MAX_SHARD_COUNT, BucketState
 
-from .admin.admin import Admin
-from .admin.audit import AuditEntry
-from .admin.entities import Entity
-from .admin.policies import ExplainedLimit, Explanation, StoredLimits
-from .admin.usage import UsageRow
-from .async_limiter import AsyncRateLimiter
-from .decorator import rate_limited
-from .engine.repository import Repository
-from .errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
-from .events import Event
-from .lease import AsyncLease, Lease
-from .limiter import RateLimiter
-from .limits.limit import Limit
-from .status import LimitStatus, ShardStatus, Status
+from ._admin.admin import Admin
+from ._admin.audit import AuditEntry
+from ._admin.entities import Entity
+from ._admin.policies import ExplainedLimit, Explanation, StoredLimits
+from ._bucket.repository import Repository
+from ._client.async_limiter import AsyncRateLimiter
+from ._client.decorator import rate_limited
+from ._client.lease import AsyncLease, Lease
+from ._client.limiter import RateLimiter
+from ._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from ._model.events import Event
+from ._model.limit import Limit
+from ._model.status import LimitStatus, ShardStatus, Status
+from ._model.usage import UsageRow
 
 __all__ = [
     "ALL_RESOURCES",

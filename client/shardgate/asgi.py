@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any, Unpack
 
-from .async_limiter import AsyncRateLimiter
-from .http.gate import LEASE_KEY, Gate, Options
-from .http.keys import api_key, hash_key
-from .http.problems import REFUSALS, Problem, problem_for
-from .limiter import RateLimiter
+from ._client.async_limiter import AsyncRateLimiter
+from ._client.limiter import RateLimiter
+from ._http.gate import LEASE_KEY, Gate, Options
+from ._http.keys import api_key, hash_key
+from ._http.problems import REFUSALS, Problem, problem_for
 
 __all__ = ["RateLimitMiddleware", "api_key", "hash_key"]
 

@@ -5,12 +5,12 @@ from typing import Unpack
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.requests import HTTPConnection
 
-from .async_limiter import AsyncRateLimiter
-from .http.gate import Gate, Options
-from .http.keys import api_key, hash_key
-from .http.problems import REFUSALS, Problem, problem_for
-from .lease import AsyncLease, Lease
-from .limiter import RateLimiter
+from ._client.async_limiter import AsyncRateLimiter
+from ._client.lease import AsyncLease, Lease
+from ._client.limiter import RateLimiter
+from ._http.gate import Gate, Options
+from ._http.keys import api_key, hash_key
+from ._http.problems import REFUSALS, Problem, problem_for
 
 __all__ = ["RateLimit", "add_error_handlers", "api_key", "hash_key"]
 

@@ -4,7 +4,7 @@ import time
 
 from shardgate_core.extras import require
 
-from .events import Event
+from ._model.events import Event
 
 require("otel", "opentelemetry", "opentelemetry.metrics")
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from .http.gate import LEASE_KEY, Gate, Options
-from .http.keys import api_key, hash_key
-from .http.problems import REFUSALS, problem_for
-from .limiter import RateLimiter
+from ._client.limiter import RateLimiter
+from ._http.gate import LEASE_KEY, Gate, Options
+from ._http.keys import api_key, hash_key
+from ._http.problems import REFUSALS, problem_for
 
 __all__ = ["RateLimitMiddleware", "api_key", "hash_key"]
 

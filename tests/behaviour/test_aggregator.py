@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shardgate import Limit
-from shardgate.local import in_process
+from shardgate._local import in_process
 from tests.support.wire import error
 
 ONE = {"n": 1}

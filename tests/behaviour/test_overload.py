@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from shardgate import Limit, RateLimitExceeded
-from shardgate.local import in_process
+from shardgate._local import in_process
 from shardgate_core.replies import Outcome, Reply, error_reply
 from tests.support.crowd import Crowd
 

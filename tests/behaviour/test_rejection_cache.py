@@ -4,7 +4,8 @@ import gc
 
 import pytest
 
-from shardgate import BucketState, Limit, ResourceDisabled, lru
+from shardgate import BucketState, Limit, ResourceDisabled
+from shardgate._model import lru
 from tests.support.world import refusal, steer
 
 ONE = {"n": 1}

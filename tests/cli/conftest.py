@@ -5,8 +5,8 @@ from json import loads
 
 import pytest
 
-from shardgate.cli import app
-from shardgate.cli.options import Options
+from shardgate._cli import app
+from shardgate._cli.options import Options
 from tests.support.world import shared_session
 
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from shardgate import Entity, Limit, ResourceDisabled
-from shardgate.cli import buckets
+from shardgate._cli import buckets
 from tests.support.wire import error
 
 QUOTA = Limit.quota("calls", 10, reset="30d")
@@ -122,7 +122,7 @@ def test_a_mistake_is_named_and_writes_nothing(shardgate, admin, single, line, c
 
 def test_an_outage_has_its_own_exit_code(shardgate, single, monkeypatch):
     monkeypatch.setattr(
-        "shardgate.cli.options.Admin", lambda *a, **k: single.new_admin(timeout=0.1)
+        "shardgate._cli.options.Admin", lambda *a, **k: single.new_admin(timeout=0.1)
     )
     single.wire.on(lambda call: True, error("InternalServerError", 500), times=None)
     assert shardgate("status e").code == 3

@@ -4,7 +4,7 @@ from pathlib import Path
 import typer
 
 from shardgate import Admin
-from shardgate.cli.app import app
+from shardgate._cli.app import app
 
 DOCS = Path(__file__).parents[2] / "docs"
 

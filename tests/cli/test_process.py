@@ -18,7 +18,7 @@ def command(*words, hide=None):
     return [
         sys.executable,
         "-c",
-        f"import sys; {hidden}from shardgate.cli import main; main()",
+        f"import sys; {hidden}from shardgate._cli import main; main()",
         *words,
     ]
 

@@ -8,9 +8,9 @@ import boto3
 import pytest
 
 from shardgate import Admin, Limit, RateLimiter
-from shardgate.cli.options import Options
-from shardgate.local.deployment import local_deployment
-from shardgate.local.stream import StreamReader
+from shardgate._cli.options import Options
+from shardgate._local.deployment import local_deployment
+from shardgate._local.stream import StreamReader
 from shardgate_core import schema
 from tests.support.wire import error
 

@@ -11,7 +11,7 @@ import boto3
 import pytest
 
 from shardgate import Admin, RateLimiter
-from shardgate.local.emulator import Emulator
+from shardgate._local.emulator import Emulator
 
 ROOT = Path(__file__).parents[2]
 CDK = ROOT / "node_modules" / ".bin" / "cdk"

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from shardgate import Limit, RateLimitExceeded
-from shardgate.local.stream import StreamReader
+from shardgate._local.stream import StreamReader
 from shardgate_core.keys import BucketKey
 from tests.support.world import START, Clock, wait_until
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from shardgate import Admin
-from shardgate.local import in_process
+from shardgate._local import in_process
 from tests.support.wire import Wire
 
 ROOT = Path(__file__).parents[2]

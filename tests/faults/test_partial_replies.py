@@ -4,7 +4,7 @@ import itertools
 import json
 
 from shardgate import Limit
-from shardgate.local import in_process
+from shardgate._local import in_process
 from tests.support.wire import error
 from tests.support.world import in_threads
 

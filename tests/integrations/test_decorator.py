@@ -4,7 +4,7 @@ import inspect
 import pytest
 
 from shardgate import Limit, RateLimitExceeded
-from shardgate.decorator import rate_limited
+from shardgate._client.decorator import rate_limited
 
 LIMITS = [Limit.per_minute("chars", 6)]
 

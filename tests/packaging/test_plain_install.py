@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from shardgate.local.emulator import Emulator
+from shardgate._local.emulator import Emulator
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardgate import Limit
-from shardgate.engine.outlook import Outlook
-from shardgate.engine.reading import Reading
-from shardgate.policy.documents import Level
-from shardgate.policy.plan import Policy
+from shardgate._bucket.outlook import Outlook
+from shardgate._bucket.reading import Reading
+from shardgate._policy.documents import Level
+from shardgate._policy.plan import Policy
 from shardgate_core import transitions
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import HOUR_MS

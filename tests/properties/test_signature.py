@@ -10,7 +10,7 @@ from botocore.credentials import Credentials
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardgate.transports.signing import Signer
+from shardgate._runtime.transports.signing import Signer
 from tests.properties.strategies import ids, seeded
 
 urls = st.tuples(

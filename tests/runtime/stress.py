@@ -23,7 +23,7 @@ from shardgate import (
     RateLimiterUnavailable,
     RateLimitExceeded,
 )
-from shardgate.local import in_process
+from shardgate._local import in_process
 from tests.support.programs import run_program
 from tests.support.wire import DROP, Wire, error, lose_reply, throttle
 from tests.support.world import World

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from shardgate import Limit, RateLimiterUnavailable, RateLimitExceeded
-from shardgate.runtime import owner
+from shardgate._runtime import owner
 from tests.support.world import in_threads, wait_until
 
 ONE = {"n": 1}

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from shardgate.admin import buckets, entities, policies, usage
-from shardgate.admin.context import AdminContext
-from shardgate.policy.documents import Scope
+from shardgate._admin import buckets, entities, policies, usage
+from shardgate._admin.context import AdminContext
+from shardgate._policy.documents import Scope
 from shardgate_core.effects import Sleep
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.keys import ALL_RESOURCES, BucketKey

@@ -4,13 +4,13 @@ from collections import deque
 from functools import partial
 from itertools import islice
 
-from shardgate.engine import adjustment
-from shardgate.engine.engine import Engine
-from shardgate.engine.orders import less
-from shardgate.engine.request import make_ask, make_request
-from shardgate.engine.settings import Settings
-from shardgate.errors import RateLimitExceeded
-from shardgate.runtime.connection import Connection
+from shardgate._admission import adjustment
+from shardgate._admission.engine import Engine
+from shardgate._admission.request import make_ask, make_request
+from shardgate._bucket.orders import less
+from shardgate._model.errors import RateLimitExceeded
+from shardgate._model.settings import Settings
+from shardgate._runtime.connection import Connection
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Writer
 from shardgate_core.table import Environment

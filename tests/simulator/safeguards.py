@@ -2,8 +2,8 @@
 
 from unittest.mock import patch
 
-from shardgate.engine.local import LocalBuckets
-from shardgate.engine.unmetered import UnmeteredUse
+from shardgate._admission.local import LocalBuckets
+from shardgate._admission.unmetered import UnmeteredUse
 from shardgate_core import transitions, writes
 
 

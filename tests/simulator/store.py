@@ -7,7 +7,7 @@ from functools import cache
 from types import FunctionType, SimpleNamespace
 from unittest.mock import patch
 
-from shardgate.local.in_process import perform
+from shardgate._local.in_process import perform
 from shardgate_core import codec
 from shardgate_core.effects import Call
 from shardgate_core.replies import Outcome, Reply

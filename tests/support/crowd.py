@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass
 
 from shardgate import RateLimiter, ShardgateError
-from shardgate.engine.request import make_request
-from shardgate.lease import Lease
-from shardgate.local import in_process
+from shardgate._admission.request import make_request
+from shardgate._client.lease import Lease
+from shardgate._local import in_process
 from shardgate.testing.virtual_time import VirtualBackend
 
 

@@ -22,7 +22,7 @@ from shardgate import (
     RateLimitExceeded,
     Repository,
 )
-from shardgate.local.stream import StreamReader
+from shardgate._local.stream import StreamReader
 from shardgate_aggregator import handler
 
 # A Monday, far enough ahead that no emulator finds an item past its TTL.

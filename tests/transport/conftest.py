@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from shardgate import Limit
-from shardgate.local import in_process
+from shardgate._local import in_process
 from tests.support.wire import Wire
 
 

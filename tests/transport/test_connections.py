@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from shardgate import ConfigurationError, RateLimiter, RateLimiterUnavailable
-from shardgate.transports import http
+from shardgate._runtime.transports import http
 from shardgate_core.replies import http_reply
 from tests.support.wire import Raw, error, response, throttle
 from tests.support.world import in_threads, wait_until

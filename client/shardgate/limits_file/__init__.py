@@ -4,7 +4,7 @@ import os
 
 from shardgate_core.extras import require
 
-from ..admin.admin import Admin
+from .._admin.admin import Admin
 
 __all__ = ["apply_file"]
 

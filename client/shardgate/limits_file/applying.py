@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from typing import Final
 
-from ..admin.admin import Admin
-from ..policy.documents import Scope, Subject
+from .._admin.admin import Admin
+from .._policy.documents import Scope, Subject
 from .planning import Change, LimitsChange
 
 _AT_ONCE: Final = 8

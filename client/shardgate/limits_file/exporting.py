@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from ..admin.admin import Admin
+from .._admin.admin import Admin
 from .limit_form import write_limit
 
 

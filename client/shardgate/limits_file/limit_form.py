@@ -3,10 +3,10 @@
 import re
 from typing import Any, Final
 
-from ..limits.limit import Limit
-from ..limits.periods import check_reset, check_zone
-from ..limits.text import format_amount, format_period, parse_amount
-from ..validation import check_limit_name
+from .._model.limit import Limit
+from .._model.limit_text import format_amount, format_period, parse_amount
+from .._model.periods import check_reset, check_zone
+from .._model.validation import check_limit_name
 from .syntax import Node
 
 LIMIT_KEYS: Final = ("amount", "period", "burst", "schedule", "reset", "tz", "soft")

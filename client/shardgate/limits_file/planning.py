@@ -8,11 +8,11 @@ from typing import NamedTuple
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import ALL_RESOURCES
 
-from ..admin.admin import Admin
-from ..admin.entities import Entity
-from ..limits.limit import MAX_LIMITS_PER_BUCKET
-from ..policy import documents
-from ..policy.documents import MAX_DEPTH, Scope, Subject, scopes_of
+from .._admin.admin import Admin
+from .._admin.entities import Entity
+from .._model.limit import MAX_LIMITS_PER_BUCKET
+from .._policy import documents
+from .._policy.documents import MAX_DEPTH, Scope, Subject, scopes_of
 from .reading import Limits, Wanted
 
 Entities = Mapping[str, Entity]

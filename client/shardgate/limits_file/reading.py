@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from ..limits.limit import Limit, check_limits
-from ..policy.documents import Scope
-from ..validation import check_entity_id, check_resource, suggestion
+from .._model.limit import Limit, check_limits
+from .._model.validation import check_entity_id, check_resource, suggestion
+from .._policy.documents import Scope
 from . import syntax
 from .limit_form import read_limit
 from .syntax import Node

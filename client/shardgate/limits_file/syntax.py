@@ -12,7 +12,7 @@ from typing import Any, Final
 
 import yaml
 
-from ..validation import suggestion
+from .._model.validation import suggestion
 
 MAX_BYTES: Final = 32 * 2**20
 MAX_NESTING: Final = 20

@@ -10,11 +10,11 @@ from shardgate_core.effects import Call
 from shardgate_core.replies import Outcome, Reply
 from shardgate_core.schema import table_definition
 
-from ..admin.admin import Admin
-from ..async_limiter import AsyncRateLimiter
-from ..limiter import RateLimiter
-from ..local import in_process
-from ..validation import check_number
+from .._admin.admin import Admin
+from .._client.async_limiter import AsyncRateLimiter
+from .._client.limiter import RateLimiter
+from .._local import in_process
+from .._model.validation import check_number
 from .virtual_time import Timeline, VirtualBackend
 
 # A Monday, so that every calendar period starts with the test.

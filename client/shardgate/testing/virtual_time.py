@@ -11,7 +11,7 @@ from shardgate_core.replies import Reply
 from shardgate_core.scheduler import Deliver, Scheduler
 from shardgate_core.timers import Cancel, TimerQueue
 
-from ..runtime.interface import NoAnswer, Runtime, unwrap
+from .._runtime.interface import NoAnswer, Runtime, unwrap
 
 T = TypeVar("T")
 

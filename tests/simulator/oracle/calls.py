@@ -4,8 +4,8 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from shardgate.engine.request import CallerLeft
-from shardgate.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from shardgate._admission.request import CallerLeft
+from shardgate._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
 from shardgate_core.errors import RateLimiterUnavailable
 from tests.simulator.oracle.policy import versions_of
 from tests.simulator.oracle.unmetered import UnmeteredChecks

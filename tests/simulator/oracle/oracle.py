@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from shardgate.limits.limit import limit_to_json
+from shardgate._model.limit import limit_to_json
 from shardgate_core import codec
 from shardgate_core.keys import BUCKET_SORT_KEY, POLICY_SORT_KEY
 from tests.simulator.oracle.bucket import BucketModel

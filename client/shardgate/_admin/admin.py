@@ -1,0 +1,281 @@
+"""`Admin`: checks arguments, and runs the administrative flows."""
+
+import getpass
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import datetime
+from typing import Any, TypeVar, get_args
+
+from shardgate_core.effects import Flow
+from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.keys import ALL_RESOURCES, BucketKey, check_namespace
+from shardgate_core.state import HOUR_MS, MAX_SHARD_COUNT, Writer
+from shardgate_core.table import Environment
+
+from .._model.limit import Limit, check_limits
+from .._model.periods import check_zone
+from .._model.status import Status
+from .._model.usage import Dimension, UsageRow, Window
+from .._model.validation import (
+    check_amounts,
+    check_entity_id,
+    check_flag,
+    check_number,
+    check_resource,
+    check_text,
+    suggestion,
+)
+from .._policy.documents import Level, Scope
+from .._runtime.connection import Connection, TransportName
+from .._runtime.interface import Backend, NoAnswer, Runtime
+from .._runtime.process import PerProcess
+from . import audit, buckets, entities, policies, table_setup, usage
+from .audit import AuditEntry
+from .context import AdminContext
+from .entities import Entity
+from .policies import Explanation, StoredLimits
+
+T = TypeVar("T")
+
+
+class Admin:
+    """Changes reach limiters within their `config_cache_ttl`, and are audited under `actor`.
+
+    Where a method takes `entity_id` and `resource`, leaving one out means all of them. The resource
+    "*" is the bucket that spans all of an entity's resources. Safe across threads and forks.
+    """
+
+    def __init__(
+        self,
+        table_name: str,
+        *,
+        namespace: str = "default",
+        endpoint_url: str | None = None,
+        region: str | None = None,
+        session: Any = None,
+        timeout: float = 10.0,
+        clock: Callable[[], float] = time.time,
+        actor: str | None = None,
+        transport: TransportName | Backend = "auto",
+    ) -> None:
+        self._connection = Connection(table_name, timeout, endpoint_url, region, session, transport)
+        self._namespace = check_namespace(namespace)
+        self._actor = _login_name() if actor is None else check_text("actor", actor, 1024)
+        self._clock = clock
+        self._backend = self._connection.open()
+        self._in_process = PerProcess(self._start, lambda started: started[0].is_broken)
+
+    def create_table(self) -> None:
+        """For local use and tests; in AWS the CDK stack does it. An existing table is kept."""
+        self._run(table_setup.create_table)
+
+    def set_limits(
+        self, limits: Iterable[Limit], entity_id: str | None = None, resource: str | None = None
+    ) -> None:
+        """Replace the limits of one level. Other levels still supply the names that it lacks."""
+        checked = check_limits(limits)
+        self._edit("set_limits", _scope(entity_id, resource), limits=checked)
+
+    def get_limits(self, entity_id: str | None = None, resource: str | None = None) -> list[Limit]:
+        """The limits of exactly that level. `explain` gives the merged ones."""
+        scope = _scope(entity_id, resource)
+        return list(self._run(AdminContext.document, scope.subject).level(scope.level_key).limits)
+
+    def delete_limits(self, entity_id: str | None = None, resource: str | None = None) -> None:
+        self._edit("delete_limits", _scope(entity_id, resource), limits=())
+
+    def list_limits(
+        self, entity_id: str | None = None, resource: str | None = None
+    ) -> list[StoredLimits]:
+        """Every level that has limits or a switch on, optionally of one entity or resource."""
+        return self._run(policies.list_limits, _scope(entity_id, resource))
+
+    def explain(self, entity_id: str, resource: str) -> Explanation:
+        """Each limit that an acquire would meet, and the level that it comes from."""
+        return self._run(policies.explain, self._key(entity_id, resource))
+
+    def disable(self, entity_id: str | None = None, resource: str | None = None) -> None:
+        """The kill switch. Disabling an entity stops its descendants too."""
+        self._edit_now(
+            "disable", _some_scope(entity_id, resource), lambda x: x._replace(disabled=True)
+        )
+
+    def enable(self, entity_id: str | None = None, resource: str | None = None) -> None:
+        """Undo `disable` with the same arguments."""
+        self._edit("enable", _some_scope(entity_id, resource), disabled=False)
+
+    def set_bypass(
+        self, entity_id: str | None = None, resource: str | None = None, *, bypass: bool = True
+    ) -> None:
+        """Count requests without limiting them. An entity's ancestors still limit it."""
+        self._edit(
+            "set_bypass", _some_scope(entity_id, resource), bypass=check_flag("bypass", bypass)
+        )
+
+    def reset(self, entity_id: str, resource: str) -> None:
+        """Make every limit of a bucket full, forgiving debt and dropping top-ups."""
+        scope = Scope(*self._key(entity_id, resource)[1:])
+        self._edit_now("reset", scope, lambda level: level._replace(resets=level.resets + 1))
+
+    def top_up(
+        self,
+        entity_id: str,
+        resource: str,
+        amounts: Mapping[str, float],
+        *,
+        idempotency_key: str | None = None,
+    ) -> bool:
+        """Add tokens, even above capacity; a quota's last until it resets.
+
+        False if `idempotency_key` has been used on this bucket in the last 90 days.
+        """
+        key, checked = self._key(entity_id, resource), check_amounts("amounts", amounts)
+        once = uuid.uuid4().hex if idempotency_key is None else idempotency_key
+        return self._run(buckets.top_up, key, checked, check_text("idempotency_key", once, 512))
+
+    def grow_shards(self, entity_id: str, resource: str, count: int) -> None:
+        """Spread a bucket over at least `count` shards ahead of a load. There is no way back."""
+        check_number("count", count, least=1, most=MAX_SHARD_COUNT)
+        if not isinstance(count, int) or count & (count - 1):
+            raise ValueError(f"count must be a power of two up to {MAX_SHARD_COUNT}, not {count}")
+        self._run(buckets.grow, self._key(entity_id, resource), count)
+
+    def status(self, entity_id: str, resource: str) -> Status:
+        """One bucket, without its ancestors, which `RateLimiter.peek` includes."""
+        return self._run(buckets.statuses, Scope(*self._key(entity_id, resource)[1:]))[0]
+
+    def list_buckets(
+        self, entity_id: str | None = None, resource: str | None = None
+    ) -> list[Status]:
+        return self._run(buckets.statuses, _some_scope(entity_id, resource))
+
+    def create_entity(
+        self, entity_id: str, parent_id: str | None = None, cascade: bool = False
+    ) -> Entity:
+        """Needed only for a hierarchy. With `cascade`, its requests debit its parent too."""
+        entity = Entity(
+            check_entity_id(entity_id), _parent(parent_id), check_flag("cascade", cascade)
+        )
+        return self._run(entities.create, entity)
+
+    def get_entity(self, entity_id: str) -> Entity | None:
+        return self._run(entities.get, check_entity_id(entity_id))
+
+    def list_entities(self) -> list[Entity]:
+        return self._run(entities.list_all)
+
+    def list_children(self, entity_id: str) -> list[Entity]:
+        return self._run(entities.children, check_entity_id(entity_id))
+
+    def move_entity(
+        self, entity_id: str, parent_id: str | None, *, cascade: bool | None = None
+    ) -> Entity:
+        """Give an entity another parent, or none. What it has spent stays where it was charged."""
+        cascade = None if cascade is None else check_flag("cascade", cascade)
+        return self._run(entities.move, check_entity_id(entity_id), _parent(parent_id), cascade)
+
+    def delete_entity(self, entity_id: str) -> None:
+        """Delete an entity that has no children, with its limits and buckets. Its usage stays."""
+        self._run(entities.delete, check_entity_id(entity_id))
+
+    def usage(
+        self,
+        entity_id: str | None = None,
+        resource: str | None = None,
+        window: Window = "hour",
+        *,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        tz: str = "UTC",
+        by: Collection[Dimension] = (),
+    ) -> list[UsageRow]:
+        """A row for each window with use, over the hours that begin in [`start`, `end`).
+
+        An entity's usage includes what cascaded to it. A resource's counts each request once.
+        `by` splits the rows by "entity", "resource" or both.
+        """
+        for what, value, known in [("window", window, Window), *(("by", d, Dimension) for d in by)]:
+            if value not in get_args(known):
+                raise ValueError(
+                    f"unknown {what} {value!r}." + suggestion(str(value), get_args(known))
+                )
+        first_hour = -(-_epoch_ms("start", start) // HOUR_MS)
+        end_hour = None if end is None else -(-_epoch_ms("end", end) // HOUR_MS)
+        scope = _some_scope(entity_id, resource)
+        query = usage.UsageQuery(scope, window, first_hour, end_hour, check_zone(tz), by)
+        return self._run(usage.read_usage, query)
+
+    def audit(
+        self,
+        entity_id: str | None = None,
+        resource: str | None = None,
+        *,
+        since: datetime | None = None,
+        limit: int | None = None,
+    ) -> list[AuditEntry]:
+        """Changes, newest first."""
+        most = None if limit is None else int(check_number("limit", limit, least=1))
+        return self._run(
+            audit.list_entries, _scope(entity_id, resource), _epoch_ms("since", since), most
+        )
+
+    def _key(self, entity_id: str, resource: str) -> BucketKey:
+        return BucketKey(self._namespace, check_entity_id(entity_id), check_resource(resource))
+
+    def _edit(self, action: str, scope: Scope, **fields: Any) -> None:
+        self._run(policies.change_level, action, scope, lambda level: level._replace(**fields))
+
+    def _edit_now(self, action: str, scope: Scope, edit: Callable[[Level], Level]) -> None:
+        """Edit a level, and have the buckets that exist show it, whatever limiters have cached."""
+        if scope == Scope(None, ALL_RESOURCES):
+            raise ValueError(f"name an entity, or a resource other than {ALL_RESOURCES!r}")
+        self._run(buckets.change_now, action, scope, edit)
+
+    def _start(self) -> tuple[Runtime, AdminContext]:
+        connection, backend = self._connection, self._backend
+        timing = self._clock, backend.monotonic, connection.attempt_seconds
+        env = Environment(connection.table_name, Writer.CLIENT, *timing)
+        runtime = backend.new_runtime(connection.most_calls, lambda reply: None)
+        return runtime, AdminContext(env, self._namespace, self._actor, connection.timeout)
+
+    def _run(self, flow: Callable[..., Flow[T]], *arguments: object) -> T:
+        runtime, context = self._in_process.get()
+        try:
+            return runtime.run_while_alive(flow(context, *arguments), context.timeout + 2)
+        except NoAnswer as error:
+            raise RateLimiterUnavailable(str(error)) from None
+
+
+def _scope(entity_id: str | None, resource: str | None) -> Scope:
+    return Scope(
+        None if entity_id is None else check_entity_id(entity_id),
+        None if resource is None else check_resource(resource),
+    )
+
+
+def _some_scope(entity_id: str | None, resource: str | None) -> Scope:
+    if entity_id is None and resource is None:
+        raise ValueError("give entity_id, resource or both")
+    return _scope(entity_id, resource)
+
+
+def _parent(parent_id: str | None) -> str | None:
+    return None if parent_id is None else check_entity_id(parent_id, "parent_id")
+
+
+def _epoch_ms(what: str, moment: datetime | None) -> int:
+    if moment is None:
+        return 0
+    if not isinstance(moment, datetime):
+        raise TypeError(f"{what} must be a datetime, not {type(moment).__name__}")
+    if moment.tzinfo is None:
+        raise ValueError(f"{what} needs a time zone, such as tzinfo=datetime.UTC")
+    return round(moment.timestamp() * 1000)
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user need not have a name
+        return "unknown"

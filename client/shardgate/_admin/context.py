@@ -1,0 +1,90 @@
+"""What the administrative flows work with."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Final, TypeVar
+
+from shardgate_core.codec import string
+from shardgate_core.effects import Flow, run_all
+from shardgate_core.keys import SPREAD, Item, Kind, partition
+from shardgate_core.schema import INDEX_PARTITION_KEYS
+from shardgate_core.table import Environment, Table, check_format
+
+from .._policy.documents import Document, Subject, read_documents
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_AT_ONCE: Final = 16
+_KEYS_PER_READ: Final = 100
+
+
+@dataclass(frozen=True)
+class AdminContext:
+    env: Environment
+    namespace: str
+    actor: str
+    timeout: float
+    # Orders the audit entries that share a millisecond.
+    changes: Iterator[int] = field(default_factory=itertools.count)
+
+    def table(self) -> Table:
+        """`timeout` bounds each step, not a whole listing."""
+        return Table(self.env, self.env.monotonic() + self.timeout)
+
+    def document(self, subject: Subject) -> Flow[Document]:
+        return (yield from read_documents(self.table(), self.namespace, [subject]))[subject]
+
+    def query(
+        self,
+        key: str,
+        *,
+        index: str | None = None,
+        sort: tuple[str, str] | None = None,
+        newest_first: bool = False,
+        enough: Callable[[list[Item]], bool] = lambda items: False,
+    ) -> Flow[list[Item]]:
+        """Every page of a partition whose sort key compares so: `(">=", value)`, say."""
+        params: Item = {
+            "KeyConditionExpression": f"{INDEX_PARTITION_KEYS[index] if index else 'PK'} = :key",
+            "ExpressionAttributeValues": {":key": string(key)},
+            "ScanIndexForward": not newest_first,
+            **({"IndexName": index} if index else {"ConsistentRead": True}),
+        }
+        if sort:
+            params["KeyConditionExpression"] += f" AND SK {sort[0]} :sort"
+            params["ExpressionAttributeValues"][":sort"] = string(sort[1])
+        items: list[Item] = []
+        while True:
+            page = (yield from self.table().request("Query", params)).body
+            items += page["Items"]
+            if "LastEvaluatedKey" not in page or enough(items):
+                break
+            params = {**params, "ExclusiveStartKey": page["LastEvaluatedKey"]}
+        for item in () if index else items:
+            check_format(item)
+        return items
+
+    def index_keys(
+        self, index: str, keys: Iterable[str], sort: tuple[str, str]
+    ) -> Flow[list[Item]]:
+        """The table keys under some keys of an index, which projects nothing else."""
+        pages = yield from run_all([self.query(key, index=index, sort=sort) for key in keys])
+        return [{"PK": item["PK"], "SK": item["SK"]} for page in pages for item in page]
+
+    def spread_keys(self, kind: Kind, *parts: str) -> list[str]:
+        return [partition(self.namespace, kind, *parts, suffix) for suffix in range(SPREAD)]
+
+    def get(self, keys: Sequence[Item]) -> Flow[list[Item]]:
+        batches = [keys[at : at + _KEYS_PER_READ] for at in range(0, len(keys), _KEYS_PER_READ)]
+        found = yield from for_each(batches, lambda batch: self.table().get(batch))
+        return [item for batch in found for item in batch]
+
+
+def for_each(values: Sequence[T], start: Callable[[T], Flow[U]]) -> Flow[list[U]]:
+    """Run a flow for each value, a few at a time."""
+    results: list[U] = []
+    for at in range(0, len(values), _AT_ONCE):
+        results += yield from run_all([start(value) for value in values[at : at + _AT_ONCE]])
+    return results

@@ -1,0 +1,132 @@
+"""Reading and changing stored limits and switches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Final, Literal
+
+from shardgate_core.codec import number
+from shardgate_core.effects import Flow
+from shardgate_core.keys import POLICY_SORT_KEY, BucketKey, Item, Kind
+from shardgate_core.schema import BY_RESOURCE_INDEX
+
+from .._model.limit import Limit, limit_to_json
+from .._policy import documents
+from .._policy.chain import Ask, Chain, missing_subjects
+from .._policy.documents import Document, Level, Scope, Subject
+from . import audit
+from .context import AdminContext
+
+LevelName = Literal["system", "resource", "entity", "entity_resource"]
+_LEVEL_NAMES: Final[tuple[LevelName, ...]] = ("system", "resource", "entity", "entity_resource")
+
+
+@dataclass(frozen=True)
+class StoredLimits:
+    """One level. Neither id is set for the system's."""
+
+    entity_id: str | None
+    resource: str | None
+    limits: tuple[Limit, ...]
+    disabled: bool
+    bypass: bool
+
+
+@dataclass(frozen=True)
+class ExplainedLimit:
+    entity_id: str  # whose bucket it limits: the entity's or an ancestor's
+    resource: str
+    limit: Limit
+    level: LevelName
+    bypassed: bool
+
+
+@dataclass(frozen=True)
+class Explanation:
+    limits: tuple[ExplainedLimit, ...]
+    disabled: bool
+
+
+def unchanged(document: Document) -> Item:
+    """A condition that `document` is still what is stored."""
+    if not document.revision:
+        return {"ConditionExpression": "attribute_not_exists(PK)"}
+    values = {":rev": number(document.revision)}
+    return {"ConditionExpression": "rev = :rev", "ExpressionAttributeValues": values}
+
+
+def put(context: AdminContext, before: Document, after: Document) -> audit.Action:
+    item = documents.encode(context.namespace, after._replace(revision=before.revision + 1))
+    return "Put", {"Item": item, **unchanged(before)}
+
+
+def with_level(document: Document, key: str, level: Level) -> Document:
+    bumped = level._replace(version=document.level(key).version + 1)
+    return document._replace(levels={**document.levels, key: bumped})
+
+
+def describe(level: Level) -> dict[str, Any]:
+    return {
+        "limits": [limit_to_json(limit) for limit in level.limits],
+        **{name: getattr(level, name) for name in ("disabled", "bypass", "resets")},
+    }
+
+
+def change_level(
+    context: AdminContext, action: str, scope: Scope, edit: Callable[[Level], Level]
+) -> Flow[Level]:
+    """Edit one level, and return it. An edit that changes nothing writes nothing."""
+    table = context.table()
+    while True:
+        document = yield from context.document(scope.subject)
+        before = document.level(scope.level_key)
+        after = edit(before)
+        if after == before:
+            return before
+        if after.limits != before.limits:
+            after = after._replace(changed_ms=context.env.now_ms())
+        changed = with_level(document, scope.level_key, after)
+        change = audit.Change(action, scope, describe(before), describe(after))
+        if (yield from audit.commit(context, table, change, [put(context, document, changed)])):
+            return changed.level(scope.level_key)
+
+
+def all_documents(context: AdminContext) -> Flow[list[Document]]:
+    index_keys = context.spread_keys(Kind.CATALOG)
+    keys = yield from context.index_keys(BY_RESOURCE_INDEX, index_keys, ("=", POLICY_SORT_KEY))
+    found = [documents.decode(item) for item in (yield from context.get(keys))]
+    return sorted(found, key=lambda document: document.subject)
+
+
+def list_limits(context: AdminContext, only: Scope) -> Flow[list[StoredLimits]]:
+    if only.entity_id is None:
+        found = yield from all_documents(context)
+    else:
+        found = [(yield from context.document(only.subject))]
+    stored = []
+    for document in found:
+        entity_id = document.subject.name if document.subject.kind == "entity" else None
+        for key, level in document.levels.items():
+            if (level.limits or level.disabled or level.bypass) and only.resource in (None, key):
+                fields = level.limits, level.disabled, level.bypass
+                stored.append(StoredLimits(entity_id, key or None, *fields))
+    return sorted(stored, key=lambda each: (each.entity_id or "", each.resource or ""))
+
+
+def read_chains(context: AdminContext, keys: list[BucketKey]) -> Flow[dict[BucketKey, Chain]]:
+    asks = {key: Ask(key.entity_id, (key.resource,)) for key in keys}
+    found: dict[Subject, Document] = {}
+    while wanted := sorted({s for ask in asks.values() for s in missing_subjects(ask, found)}):
+        found |= {subject: Document(subject) for subject in wanted}
+        items = yield from context.get([subject.item_key(context.namespace) for subject in wanted])
+        found |= {document.subject: document for document in map(documents.decode, items)}
+    return {key: Chain(context.namespace, ask, found) for key, ask in asks.items()}
+
+
+def explain(context: AdminContext, key: BucketKey) -> Flow[Explanation]:
+    chain = (yield from read_chains(context, [key]))[key]
+    limits = [
+        ExplainedLimit(*key[1:], limit, _LEVEL_NAMES[policy.ranks[name]], policy.bypass)
+        for key, policy, _ in (link.plan for link in chain.links)
+        for name, limit in sorted(policy.limits.items())
+    ]
+    return Explanation(tuple(limits), chain.disabled is not None)

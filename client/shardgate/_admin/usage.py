@@ -1,0 +1,121 @@
+"""Usage: the aggregator's hourly snapshots, and the live counters that have moved since."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from datetime import datetime
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from shardgate_core.effects import Flow
+from shardgate_core.keys import ALL_RESOURCES, Kind, partition
+from shardgate_core.schema import BY_RESOURCE_INDEX
+from shardgate_core.state import HOUR_MS, OWN_USE
+from shardgate_core.usage import Reading, decode_snapshot, hour_key, reading_of
+
+from .._model.usage import Dimension, UsageRow, Window
+from .._model.validation import from_milli
+from .._policy.documents import Scope
+from . import buckets
+from .context import AdminContext, for_each
+
+_Series = dict[tuple[str, str, str], dict[int, Reading]]
+
+
+class UsageQuery(NamedTuple):
+    scope: Scope
+    window: Window = "hour"
+    first_hour: int = 0
+    end_hour: int | None = None
+    tz: str = "UTC"
+    by: Collection[Dimension] = ()
+
+
+def read_usage(context: AdminContext, query: UsageQuery) -> Flow[list[UsageRow]]:
+    scope = query.scope
+    totals: dict[tuple[float, str | None, str | None], Counter[str]] = defaultdict(Counter)
+    now_hour = context.env.now_ms() // HOUR_MS
+    for reading, used in _differences((yield from _read_series(context, query))):
+        key, hour = reading.key, reading.hour
+        if hour < max(query.first_hour, now_hour - 24 * reading.retention_days):
+            continue
+        if query.end_hour is not None and hour >= query.end_hour:
+            continue
+        entity_id = key.entity_id if "entity" in query.by else scope.entity_id
+        resource = key.resource if "resource" in query.by else scope.resource
+        for counter, amount in used.items():
+            # Across entities, a request that cascaded counts once: for the entity that made it.
+            if amount and (scope.entity_id is not None or counter.startswith(OWN_USE)):
+                totals[_window_start(hour, query), entity_id, resource][
+                    counter[len(OWN_USE) :]
+                ] += amount
+    return [
+        UsageRow(
+            datetime.fromtimestamp(start, ZoneInfo(query.tz)),
+            {name: from_milli(amount) for name, amount in sorted(consumed.items())},
+            entity_id,
+            resource,
+        )
+        for (start, entity_id, resource), consumed in sorted(totals.items())
+    ]
+
+
+def _read_series(context: AdminContext, query: UsageQuery) -> Flow[_Series]:
+    """Live counters first: an hour that closes meanwhile then shows up as a later snapshot."""
+    scope, series = query.scope, _Series()
+
+    def add(readings: list[Reading]) -> None:
+        for reading in readings:
+            key = reading.key
+            # What the spanning bucket counts, the resources' buckets count too.
+            if key.resource == scope.resource or (
+                not scope.resource and key.resource != ALL_RESOURCES
+            ):
+                series.setdefault((*key[1:], reading.series), {})[reading.hour] = reading
+
+    retention_days = yield from buckets.read_retention_days(context)
+    add(
+        [
+            reading_of(state, retention_days)
+            for state in (yield from buckets.read_all(context, scope))
+        ]
+    )
+    add((yield from _snapshots(context, scope, query.first_hour)))
+    # If the stream is behind, the last snapshot before the range may sort outside it.
+    lacking = {
+        entity_id
+        for (entity_id, _, _), hours in series.items()
+        if hours[min(hours)].first_hour < query.first_hour <= min(hours)
+    }
+    for readings in (
+        yield from for_each(sorted(lacking), lambda e: _snapshots(context, Scope(e), 0))
+    ):
+        add(readings)
+    return series
+
+
+def _snapshots(context: AdminContext, scope: Scope, first_hour: int) -> Flow[list[Reading]]:
+    sort = (">=", hour_key(first_hour))
+    if scope.entity_id is not None:
+        key = partition(context.namespace, Kind.USAGE, scope.entity_id)
+        items = yield from context.query(key, sort=sort)
+    else:
+        index_keys = context.spread_keys(Kind.RESOURCE, scope.resource or "")
+        items = yield from context.get(
+            (yield from context.index_keys(BY_RESOURCE_INDEX, index_keys, sort))
+        )
+    return [decode_snapshot(item) for item in items]
+
+
+def _differences(series: _Series) -> Iterator[tuple[Reading, dict[str, int]]]:
+    for hours in series.values():
+        previous: Mapping[str, int] = {}
+        for _, reading in sorted(hours.items()):
+            yield reading, {name: n - previous.get(name, 0) for name, n in reading.counters.items()}
+            previous = reading.counters
+
+
+def _window_start(hour: int, query: UsageQuery) -> float:
+    start = datetime.fromtimestamp(hour * 3600, ZoneInfo(query.tz))
+    if query.window != "hour":
+        start = start.replace(hour=0, minute=0, fold=0)
+    return (start.replace(day=1) if query.window == "month" else start).timestamp()

@@ -1,0 +1,1 @@
+"""One request across its buckets, from its turn to its last adjustment."""

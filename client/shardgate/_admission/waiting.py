@@ -1,0 +1,185 @@
+"""`wait=`: sleeping for the true retry time, first come first served within the process.
+
+Waiters line up at the bucket that refused them. Only the head of a line tries, so small requests
+cannot starve a large one, and a line costs no more calls than one caller.
+"""
+
+import itertools
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from shardgate_core.effects import Flow, Signal, Wait
+from shardgate_core.keys import BucketKey
+from shardgate_core.state import Amounts
+from shardgate_core.transitions import first_shard
+
+from .._bucket.orders import less, sum_amounts
+from .._bucket.reading import Reading
+from .._model.errors import RateLimitExceeded
+from .admission import Admission
+from .context import Context
+from .refusal import Refused, exceeded
+from .request import CallerLeft, Grant, Holding, Request
+
+
+@dataclass(eq=False)
+class _Waiter:
+    ticket: int
+    request: Request
+    holdings: Sequence[Holding] = ()  # its own buckets, for its refusal
+    amounts: Amounts = field(default_factory=dict)  # of the bucket that it is in line for
+    line: "_Line | None" = None
+
+
+class _Line:
+    """In order of arrival, but nobody goes ahead of the head, whose attempt may be in flight."""
+
+    def __init__(self, key: BucketKey, reading: Reading) -> None:
+        self.key = key
+        self.waiters: list[_Waiter] = []
+        self.wanted: Amounts = {}  # by all of them
+        self.note(reading)
+
+    def note(self, reading: Reading) -> None:
+        """What the bucket held at its latest refusal."""
+        self._read_ms = reading.now_ms
+        self._rules = [r for r in reading.projected(reading.now_ms)[0].rules if not r.soft]
+        self._balances = {rule.name: reading.total(rule.name) for rule in self._rules}
+
+    def add(self, waiter: _Waiter) -> None:
+        self.waiters.insert(self._place_after(waiter), waiter)
+        self.wanted = sum_amounts([self.wanted, waiter.amounts])
+
+    def remove(self, waiter: _Waiter) -> None:
+        del self.waiters[self._position(waiter)]
+        self.wanted = less(self.wanted, waiter.amounts)
+
+    def wanted_up_to(self, waiter: _Waiter) -> Amounts:
+        """By it and those ahead of it. It is nearly always close to one end of the line."""
+        end = self._position(waiter) + 1
+        if 2 * end < len(self.waiters):
+            return sum_amounts(each.amounts for each in self.waiters[:end])
+        return less(self.wanted, sum_amounts(each.amounts for each in self.waiters[end:]))
+
+    def supplied_at_ms(self, amounts: Amounts) -> int:
+        """The soonest that the bucket can have supplied so much."""
+        soonest_ms = self._read_ms
+        for rule in self._rules:
+            missing = amounts.get(rule.name, 0) - self._balances[rule.name]
+            if missing > 0 and rule.name in amounts:
+                ready_ms = rule.until_ms
+                if not rule.is_quota:
+                    accrued_ms = self._read_ms - (-missing * rule.period_ms // rule.refill)
+                    ready_ms = min(accrued_ms, rule.until_ms or accrued_ms)
+                soonest_ms = max(soonest_ms, ready_ms)
+        return soonest_ms
+
+    def _position(self, waiter: _Waiter) -> int:
+        return 0 if self.waiters[0] is waiter else self._place_after(waiter) - 1
+
+    def _place_after(self, waiter: _Waiter) -> int:
+        first = min(1, len(self.waiters))
+        return bisect(self.waiters, waiter.ticket, lo=first, key=lambda each: each.ticket)
+
+
+class WaitingRoom:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lines: dict[BucketKey, _Line] = {}
+        self._tickets = itertools.count()
+
+    def admit(self, request: Request) -> Flow[Grant]:
+        """Refuses as soon as it is clear that the wait cannot be met."""
+        env = self._context.env
+        waiter = _Waiter(next(self._tickets), request)
+        try:
+            self._join_existing_line(waiter)
+            while True:
+                yield from self._await_head(waiter)
+                try:
+                    return (yield from Admission(self._context, request).run())
+                except Refused as refused:
+                    if not self._can_wait_until(request, refused.admits_at_ms):
+                        raise
+                    seconds = (refused.admits_at_ms - env.now_ms()) / 1000
+                    line = self._join(waiter, refused)
+                if line.waiters[0] is waiter:
+                    yield from _pause(request, env.monotonic() + seconds)
+        finally:
+            self._leave(waiter)
+
+    def _can_wait_until(self, request: Request, at_ms: int) -> bool:
+        env = self._context.env
+        seconds = max(1, at_ms - env.now_ms()) / 1000
+        return seconds <= request.waits_until - env.monotonic() and not request.abandoned
+
+    def _await_head(self, waiter: _Waiter) -> Flow[None]:
+        request, line = waiter.request, waiter.line
+        if line is None or line.waiters[0] is waiter:
+            return
+        if not self._can_wait_until(request, line.supplied_at_ms(line.wanted)):
+            served_at_ms = line.supplied_at_ms(line.wanted_up_to(waiter))
+            if not self._can_wait_until(request, served_at_ms):
+                raise self._refusal(waiter, served_at_ms)
+        yield from _pause(request, request.waits_until)
+        if line.waiters[0] is not waiter:  # out of time; and a retry would join at the back
+            raise self._refusal(waiter, line.supplied_at_ms(line.wanted))
+
+    def _refusal(self, waiter: _Waiter, admits_at_ms: int) -> RateLimitExceeded:
+        """In terms of its own buckets. One that this process has not seen is taken to be full."""
+        now_ms, holdings = self._context.env.now_ms(), []
+        for holding in waiter.holdings:
+            seen = holding.last_seen(now_ms)
+            states = seen.states or [first_shard(seen.key, seen.sizing, now_ms, 0)]
+            holdings.append(replace(holding, reading=seen._replace(states=states)))
+        return exceeded(holdings, admits_at_ms, now_ms)
+
+    def _join_existing_line(self, waiter: _Waiter) -> None:
+        context, request = self._context, waiter.request
+        chain = context.policies.last_known_chain(request.ask) if self._lines else None
+        holdings = [
+            Holding(link, context.repository._view(link.plan), link.amounts(request.demand))
+            for link in (chain.links if chain else ())
+        ]
+        for holding in holdings:
+            line = self._lines.get(holding.link.plan.key)
+            if line and holding.amounts.keys() & line.waiters[0].amounts.keys():
+                waiter.holdings = holdings
+                self._enter(waiter, line, holding.amounts)
+                return
+
+    def _join(self, waiter: _Waiter, refused: Refused) -> _Line:
+        key, reading = refused.slowest.link.plan.key, refused.refusal.reading
+        if line := self._lines.get(key):
+            line.note(reading)
+        else:
+            line = self._lines[key] = _Line(key, reading)
+        waiter.holdings = refused.holdings
+        if waiter.line is not line:
+            self._leave(waiter)
+            self._enter(waiter, line, refused.slowest.amounts)
+        return line
+
+    def _enter(self, waiter: _Waiter, line: _Line, amounts: Amounts) -> None:
+        waiter.line, waiter.amounts = line, amounts
+        line.add(waiter)
+
+    def _leave(self, waiter: _Waiter) -> None:
+        line, waiter.line = waiter.line, None
+        if line is None:
+            return
+        was_head = line.waiters[0] is waiter
+        line.remove(waiter)
+        if not line.waiters:
+            del self._lines[line.key]
+        elif was_head and (nudge := line.waiters[0].request.nudge):
+            nudge.set(None)
+
+
+def _pause(request: Request, deadline: float) -> Flow[None]:
+    if not request.abandoned:
+        request.nudge = Signal()
+        yield Wait(request.nudge, deadline)
+    if request.abandoned:
+        raise CallerLeft

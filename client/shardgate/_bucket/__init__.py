@@ -1,0 +1,1 @@
+"""One bucket: what is known of it, and its debits and refunds."""

@@ -1,0 +1,199 @@
+"""One bucket as one operation sees it: each image that a read or a write returns is kept."""
+
+from collections.abc import Iterable
+
+from shardgate_core import shards, transitions, writes
+from shardgate_core.effects import Flow, run_all
+from shardgate_core.shards import Family, Written
+from shardgate_core.state import NO_CHARGE, Amounts, BucketState, Charge
+from shardgate_core.table import Table
+
+from .._model.settings import Settings
+from .._policy.cache import PolicyLoader
+from .._policy.plan import Plan
+from .orders import Debited, terms_of
+from .reading import Reading, Refusal
+from .repository import Repository
+
+
+class Bucket:
+    def __init__(
+        self,
+        table: Table,
+        plan: Plan,
+        settings: Settings,
+        repository: Repository,
+        loader: PolicyLoader,
+    ) -> None:
+        self.table = table
+        self.plan = plan
+        self.settings = settings
+        self.repository = repository
+        self.view = repository._view(plan)
+        self.now_ms = table.env.now_ms
+        self._loader = loader
+        self._seen: Family = {}
+        self._checked_stamps: set[str] = set()
+
+    def note(self, state: BucketState, *, is_alive: bool = False) -> None:
+        self.view.learn(state, self.now_ms(), is_alive=is_alive)
+        self._seen[state.shard] = state
+
+    def known(self) -> Family:
+        """The images that may be refused by: this operation's own, and the cache's young ones."""
+        own = {
+            shard: state
+            for shard, state in self._seen.items()
+            if state.family == self.view.family and not state.held
+        }
+        return own | self.view.trusted(self.plan, self.now_ms())
+
+    def forget_seen(self) -> None:
+        self._seen.clear()
+
+    def reading(self, states: Iterable[BucketState]) -> Reading:
+        return Reading(self.plan.key, self.plan.policy.sizing, tuple(states), self.now_ms())
+
+    def judge(self, family: Family, amounts: Amounts) -> Refusal | None:
+        return self.view.judge(self.plan, family.values(), amounts, self.now_ms())
+
+    def advance(self, state: BucketState, now_ms: int) -> BucketState:
+        after = transitions.advance(state, self.plan.policy.sizing, now_ms)
+        return after._replace(wcu_per_second=self.settings.wcu_per_second)
+
+    def unused(self) -> BucketState:
+        sizing, wcu_per_second = self.plan.policy.sizing, self.settings.wcu_per_second
+        return transitions.first_shard(self.plan.key, sizing, self.now_ms(), wcu_per_second)
+
+    def is_behind(self, state: BucketState) -> bool:
+        """Whether the shard was sized for a newer policy, which this one must not undo."""
+        return self.plan.is_older_than(state) and state.stamp not in self._checked_stamps
+
+    def catch_up(self, states: Iterable[BucketState]) -> Flow[bool]:
+        """Read the policy again if any image shows a newer one. True if it did."""
+        newer = {state.stamp for state in states if self.is_behind(state)}
+        if newer:
+            self.plan = yield from self._loader.replan(self.table, self.plan)
+            # A stamp that is newer still is of a policy that was removed by hand.
+            self._checked_stamps |= newer
+        return bool(newer)
+
+    def resolve(self, shard: int, state: BucketState | None) -> Flow[BucketState]:
+        """Turn what was found at `shard` into a live image, which may be yet to be stored."""
+        if shard and (state is None or state.family != self.view.family):
+            state = yield from shards.locate(self.table, self.plan.key, shard)
+        state = state or self.unused()
+        self.note(state, is_alive=True)
+        return state
+
+    def survey(self, known: Family | None = None) -> Flow[Family]:
+        """Every shard, reading all but the `known`. A bucket that has no item yet is full."""
+        found = yield from shards.read_family(self.table, self.plan.key, self.view.count, known)
+        family = found or {0: self.unused()}
+        for shard, state in family.items():
+            if state is not (known or {}).get(shard):
+                self.note(state, is_alive=True)
+        return family
+
+    def target(self, shard: int, now_ms: int) -> writes.Target:
+        sizing = self.plan.policy.sizing
+        rules, wcu_per_second = sizing.rules_at(now_ms), self.settings.wcu_per_second
+        return writes.Target(
+            self.plan.key, shard, self.view.family, sizing.stamp, rules, wcu_per_second
+        )
+
+    def debit_blind(self, target: writes.Target, charge: Charge, now_ms: int) -> Flow[Debited]:
+        write = writes.debit(target, charge, now_ms, shards.new_write_id(self.table))
+        applied, state, _ = yield from self._noted(shards.send(self.table, write, raise_hot=True))
+        if state is None or not applied:
+            return Debited(state, None)
+        if state.write_ids[0] == write.id or (
+            state.stamp == target.stamp and state.refilled_ms <= now_ms
+        ):
+            return Debited(state, terms_of(state))
+        # A resend found its id on a later image, which may be of another policy or quota period.
+        rates = {r.name for r in target.rules if not r.is_quota and state.stamp == target.stamp}
+        return Debited(state, {name: state.term(name) for name in rates})
+
+    def debit(self, before: BucketState, after: BucketState, charge: Charge) -> Flow[Debited]:
+        """Debit a shard whose image is `before`: blind if that will do, else with a refill."""
+        now_ms = after.refilled_ms
+        target = self.target(before.shard, now_ms)
+        if writes.debit_would_pass(before, target, charge, now_ms):
+            return (yield from self.debit_blind(target, charge, now_ms))
+        if after.unopened_quotas:
+            ends_ms = yield from self._period_ends(after)
+            if ends_ms is None:
+                return Debited(before, None)
+            after = transitions.open_quotas(after, ends_ms)
+        store = shards.store(self.table, before, after, charge, raise_hot=True)
+        applied, state, _ = yield from self._noted(store)
+        if state is None or not applied:
+            return Debited(state, None)
+        return Debited(state, terms_of(after._replace(family=state.family)))
+
+    def store(self, before: BucketState, after: BucketState) -> Flow[Written]:
+        return self._noted(shards.store(self.table, before, after))
+
+    def pool_debts(self) -> Flow[None]:
+        """Resize every shard, then pay each quota's debts from the others in one transaction.
+
+        Resizing closes a shard to debits, so the images that the transaction is computed from
+        stand still, and no shard admits while another's debt is unpaid.
+        """
+        while True:
+            states = list((yield from self.survey()).values())
+            yield from self.catch_up(states)
+            if self.plan.policy.disabled:
+                return
+            now_ms, sizing = self.now_ms(), self.plan.policy.sizing
+            unready = [
+                state
+                for state in states
+                if not (state.is_stored and transitions.is_current(state, sizing, now_ms))
+                or state.split_off is not None
+            ]
+            if unready:
+                yield from run_all([self.store(s, self.advance(s, now_ms)) for s in unready])
+                continue
+            advanced = [self.advance(state, now_ms) for state in states]
+            changes = [
+                (
+                    "Update",
+                    writes.rewrite(old, new, NO_CHARGE, shards.new_write_id(self.table)).params,
+                )
+                for old, same, new in zip(
+                    states, advanced, transitions.pool_debts(advanced), strict=True
+                )
+                if new != same
+            ]
+            if not changes:
+                return
+            yield from self.table.transact(changes)
+
+    def _period_ends(self, after: BucketState) -> Flow[dict[str, int] | None]:
+        """Shard 0 starts a period that runs from first use, and the others adopt its end.
+
+        None if shard 0 shows a newer policy, under which `after` must be worked out again.
+        """
+        now_ms = after.refilled_ms
+
+        def from_now(state: BucketState) -> dict[str, int]:
+            return {rule.name: now_ms + rule.period_ms for rule in state.unopened_quotas}
+
+        root = (yield from shards.read_one(self.table, after.key, 0)) if after.shard else None
+        while root is not None:
+            if (yield from self.catch_up([root])):
+                return None
+            current = self.advance(root, now_ms)
+            if not current.unopened_quotas:
+                return {rule.name: rule.until_ms for rule in current.rules}
+            opened = transitions.open_quotas(current, from_now(current))
+            root = (yield from self.store(root, opened)).state
+        return from_now(after)
+
+    def _noted(self, write: Flow[Written]) -> Flow[Written]:
+        written = yield from write
+        if written.state is not None:
+            self.note(written.state)
+        return written

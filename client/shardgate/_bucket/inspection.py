@@ -1,0 +1,43 @@
+"""A bucket's status, from its shards."""
+
+from shardgate_core.arithmetic import balance
+from shardgate_core.shards import Family
+from shardgate_core.state import OWN_USE, BucketState, Writer
+from shardgate_core.transitions import first_shard
+
+from .._model.status import ShardStatus, Status
+from .._model.validation import from_milli
+from .._policy.plan import Plan
+from .orders import sum_amounts
+from .reading import Reading
+
+
+def status_of(plan: Plan, family: Family, now_ms: int, *, disabled: bool) -> Status:
+    sizing = plan.sizing_as_stored(family.get(0))
+    states = [family[shard] for shard in sorted(family)]
+    reading = Reading(
+        plan.key, sizing, states or [first_shard(plan.key, sizing, now_ms, 0)], now_ms
+    )
+    return Status(
+        entity_id=plan.key.entity_id,
+        resource=plan.key.resource,
+        shard_count=reading.states[0].shard_count,
+        statuses=tuple(reading.statuses()),
+        shards=tuple(_shard_status(s, now_ms) for s in reading.projected(now_ms) if s.is_stored),
+        disabled=disabled,
+    )
+
+
+def _shard_status(state: BucketState, now_ms: int) -> ShardStatus:
+    consumed = sum_amounts({name[len(OWN_USE) :]: n} for name, n in state.counters.items())
+    return ShardStatus(
+        shard=state.shard,
+        partition_key=state.key.item_key(state.shard)["PK"]["S"],
+        created_by=state.created_by.name.lower(),
+        last_writer=Writer(state.write_ids[0][0]).name.lower(),
+        balances={
+            rule.name: from_milli(balance(state, state.limits[rule.name], now_ms))
+            for rule in state.rules
+        },
+        consumed={name: from_milli(total) for name, total in consumed.items()},
+    )

@@ -1,0 +1,155 @@
+"""`status` and `top`: buckets as they are now."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Annotated, Final, NamedTuple
+
+import typer
+from rich.live import Live
+from rich.text import Text
+
+from shardgate_core.errors import RateLimiterUnavailable
+
+from .. import Admin, LimitStatus, Status
+from . import output
+from .options import EntityId, OnlyEntity, OnlyResource, options_of
+
+_TOP_HEADINGS: Final = ["Entity", "Resource", "Name", "Per second", "Available", "Shards", "Spread"]
+
+
+def status(
+    context: typer.Context,
+    entity_id: EntityId,
+    resource: Annotated[str | None, typer.Argument(help="With one, its shards too.")] = None,
+) -> None:
+    """Show an entity's balances. Spends nothing."""
+    options, admin = options_of(context), options_of(context).admin
+    found = (
+        admin.list_buckets(entity_id) if resource is None else [admin.status(entity_id, resource)]
+    )
+    rows = (
+        (bucket.resource, *_limit_cells(limit), bucket.shard_count, bucket.disabled)
+        for bucket in found
+        for limit in bucket.statuses or [None]
+    )
+    headings = ["Resource", "Name", "Available", "Capacity", "Resets in", "Shards", "Disabled"]
+    options.show(found, headings, rows)
+    if resource is not None and found[0].shards and not options.as_json:
+        names = sorted(found[0].limits)
+        print()
+        output.print_table(
+            ["Shard", "Created by", "Last writer", *names],
+            [
+                (s.shard, s.created_by, s.last_writer, *map(s.balances.get, names))
+                for s in found[0].shards
+            ],
+        )
+
+
+def _limit_cells(limit: LimitStatus | None) -> output.Row:
+    if limit is None:
+        return [None] * 4
+    return (
+        limit.name,
+        limit.available,
+        limit.capacity,
+        timedelta(seconds=math.ceil(limit.reset_after_seconds)),
+    )
+
+
+class _Sample(NamedTuple):
+    at_seconds: float
+    buckets: dict[tuple[str, str], Status]
+
+
+@dataclass(frozen=True)
+class _Activity:
+    entity_id: str
+    resource: str
+    name: str
+    per_second: float
+    available: int | None  # None for a name that is counted here, but limited elsewhere
+    per_second_by_shard: list[float]
+
+
+def top(
+    context: typer.Context,
+    entity: OnlyEntity = None,
+    resource: OnlyResource = None,
+    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between reads.")] = 2,
+) -> None:
+    """Watch the busiest buckets and their shards. Into a pipe, print one reading."""
+    options, admin = options_of(context), options_of(context).admin
+    resources: Sequence[str | None] = [resource]
+    if entity is None and resource is None:
+        resources = known_resources(admin)
+        if not resources:
+            raise ValueError("no stored limit names a resource: give --entity or --resource")
+
+    def sample() -> _Sample:
+        buckets = [bucket for each in resources for bucket in admin.list_buckets(entity, each)]
+        return _Sample(time.monotonic(), {(b.entity_id, b.resource): b for b in buckets})
+
+    before = sample()
+    if options.as_json or not sys.stdout.isatty():
+        time.sleep(interval)
+        activity = _activity(before, sample())
+        options.show(activity, _TOP_HEADINGS, map(_top_row, activity))
+        return
+    terminal = output.console()
+    with Live(Text("Measuring..."), console=terminal, screen=True, auto_refresh=False) as live:
+        live.refresh()
+        while True:
+            time.sleep(interval)
+            try:
+                after = sample()
+            except RateLimiterUnavailable as error:  # an outage is when it is wanted most
+                live.update(Text(output.plain(f"{error}. Trying again."), "red"), refresh=True)
+                continue
+            rows = map(_top_row, _activity(before, after)[: terminal.height])
+            grid = output.table(_TOP_HEADINGS, rows)
+            watched = output.count(len(after.buckets), "bucket")
+            grid.title = f"{options.table_name}, {datetime.now():%X}: {watched}. Ctrl-C quits."
+            live.update(grid, refresh=True)
+            before = after
+
+
+def known_resources(admin: Admin) -> list[str]:
+    """No role may scan the table, so buckets are found through the resources that limits name."""
+    return sorted({level.resource for level in admin.list_limits() if level.resource})
+
+
+def _activity(before: _Sample, after: _Sample) -> list[_Activity]:
+    seconds, found = after.at_seconds - before.at_seconds, []
+    for key, bucket in after.buckets.items():
+        earlier = (
+            {s.shard: s.consumed for s in before.buckets[key].shards}
+            if key in before.buckets
+            else {}
+        )
+        limits = bucket.limits
+        for name in sorted({name for shard in bucket.shards for name in shard.consumed}):
+            rates = [0.0] * max(bucket.shard_count, bucket.shards[-1].shard + 1)
+            for shard in bucket.shards:
+                used = shard.consumed.get(name, 0) - earlier.get(shard.shard, {}).get(name, 0)
+                rates[shard.shard] = max(0, used) / seconds
+            available = limits[name].available if name in limits else None
+            found.append(_Activity(*key, name, sum(rates), available, rates))
+    return sorted(found, key=lambda activity: -activity.per_second)
+
+
+def _top_row(x: _Activity) -> output.Row:
+    shards = x.per_second_by_shard
+    return (
+        x.entity_id,
+        x.resource,
+        x.name,
+        round(x.per_second, 1),
+        x.available,
+        len(shards),
+        output.sparkline(shards),
+    )

@@ -1,0 +1,69 @@
+"""`demo` and `local`: the commands that need no AWS account."""
+
+import shlex
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from . import output
+from .options import ExitCode, options_of
+
+
+def demo(context: typer.Context) -> None:
+    """Watch a hot entity spread over shards, on an emulator."""
+    from .._local import demo
+
+    options = options_of(context)
+    output.note(
+        f"One entity is limited to {demo.LIMIT}. Each shard may take {demo.WCU_PER_SECOND} writes "
+        "a second here, in place of DynamoDB's 1,000."
+    )
+    report = demo.run(lambda step: output.note(f"{step}...", "dim"))
+    if options.as_json:
+        output.print_json(report)
+    else:
+        print()
+        output.print_table(
+            ["After", "Shards", "Doubled by"],
+            [(f"{d.at_seconds:.1f} s", d.shard_count, d.writer) for d in report.doublings],
+        )
+        print()
+        most = max(shard.writes for shard in report.shards)
+        output.print_table(
+            ["Partition key", "Created by", "Writes", ""],
+            [(*vars(shard).values(), output.bar(shard.writes, most)) for shard in report.shards],
+        )
+        print()
+        output.say(
+            f"In {report.flood_seconds:.1f} s of flood: {report.admitted:,} admitted of "
+            f"{report.allowed:,} allowed, and {report.refused:,} refused.",
+            "bold",
+        )
+        output.say("Measured on an emulator (ministack), which has now stopped.")
+    if report.admitted > report.allowed:
+        output.note("error: more were admitted than the limit allows", "red")
+        raise typer.Exit(ExitCode.FAILED)
+
+
+def local(
+    context: typer.Context,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 4566,
+) -> None:
+    """Run an emulator with a table and the aggregator, until interrupted."""
+    from .._local.deployment import local_deployment
+
+    options = options_of(context)
+    table_name = options.table or "shardgate-dev"
+    with local_deployment(table_name, port) as emulator:
+        variables = emulator.environment | {"SHARDGATE_TABLE": table_name}
+        if options.as_json:
+            output.print_json(variables)
+        else:
+            for name, value in variables.items():
+                print(f"export {name}={shlex.quote(value)}")
+        sys.stdout.flush()
+        output.note("Ready. Paste those into another shell. Ctrl-C stops it and discards the data.")
+        while True:
+            time.sleep(3600)

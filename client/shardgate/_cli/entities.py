@@ -1,0 +1,83 @@
+"""`shardgate entity`: the hierarchy."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from shardgate_core.errors import ConfigurationError
+
+from .. import Entity
+from .options import EntityId, Options, Yes, options_of
+
+app = typer.Typer(name="entity", help="Entities and their parents.", no_args_is_help=True)
+
+Parent = Annotated[str | None, typer.Option(help="The parent's id.")]
+_CASCADE_HELP = "Whether its requests debit its parent too."
+
+
+@app.command()
+def create(
+    context: typer.Context,
+    entity_id: EntityId,
+    parent: Parent = None,
+    cascade: Annotated[bool, typer.Option("--cascade", help=_CASCADE_HELP)] = False,
+) -> None:
+    """Create an entity. Only a hierarchy needs this: any id can have limits."""
+    options = options_of(context)
+    entity = options.admin.create_entity(entity_id, parent, cascade)
+    _show(options, entity, [entity])
+
+
+@app.command()
+def show(context: typer.Context, entity_id: EntityId) -> None:
+    """Show an entity's place."""
+    options = options_of(context)
+    entity = _existing(options, entity_id)
+    _show(options, entity, [entity])
+
+
+@app.command("list")
+def list_(context: typer.Context, parent: Parent = None) -> None:
+    """List every entity, or one's children."""
+    options = options_of(context)
+    found = options.admin.list_entities() if parent is None else options.admin.list_children(parent)
+    _show(options, found, found)
+
+
+@app.command()
+def move(
+    context: typer.Context,
+    entity_id: EntityId,
+    parent: Parent = None,
+    no_parent: Annotated[bool, typer.Option("--no-parent", help="Detach it.")] = False,
+    cascade: Annotated[bool | None, typer.Option(help=_CASCADE_HELP)] = None,
+) -> None:
+    """Give an entity another parent, or none. What it has spent stays where it was charged."""
+    options = options_of(context)
+    if no_parent == (parent is not None):
+        raise ValueError("give either --parent or --no-parent")
+    entity = options.admin.move_entity(entity_id, parent, cascade=cascade)
+    _show(options, entity, [entity])
+
+
+@app.command()
+def delete(context: typer.Context, entity_id: EntityId, yes: Yes = False) -> None:
+    """Delete an entity that has no children. Its usage stays."""
+    options, admin = options_of(context), options_of(context).admin
+    if not (admin.list_limits(entity_id) or admin.list_buckets(entity_id)):
+        _existing(options, entity_id)
+    options.confirm(f"Delete {entity_id!r}, with its limits, balances and any kill switch", yes)
+    admin.delete_entity(entity_id)
+    options.report({"entity_id": entity_id}, f"Deleted {entity_id!r}.")
+
+
+def _existing(options: Options, entity_id: str) -> Entity:
+    if (entity := options.admin.get_entity(entity_id)) is None:
+        raise ConfigurationError(f"unknown entity {entity_id!r}: see `shardgate entity list`")
+    return entity
+
+
+def _show(options: Options, data: object, entities: Sequence[Entity]) -> None:
+    rows = ((entity.entity_id, entity.parent_id, entity.cascade) for entity in entities)
+    options.show(data, ["Entity", "Parent", "Cascade"], rows)

@@ -1,0 +1,99 @@
+"""`plan`, `apply` and `export`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import Entity
+from ..limits_file import exporting
+from ..limits_file.applying import apply_changes
+from ..limits_file.limit_form import write_limit
+from ..limits_file.planning import Change, EntityChange, Plan, make_plan
+from ..limits_file.reading import read_file
+from . import output
+from .options import ExitCode, Options, Yes, options_of
+
+File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="YAML or JSON.")]
+Prune = Annotated[bool, typer.Option("--prune", help="Delete what the file does not list.")]
+
+
+def plan(
+    context: typer.Context,
+    file: File,
+    prune: Prune = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 4 if there are changes.")] = False,
+) -> None:
+    """Check a limits file, and show what applying it would change."""
+    options = options_of(context)
+    found = _plan(options, file, prune)
+    options.report(found._asdict(), f"{output.count(len(found.changes), 'change')} to apply.")
+    if check and found.changes:
+        raise typer.Exit(ExitCode.CHANGES_PENDING)
+
+
+def apply(context: typer.Context, file: File, prune: Prune = False, yes: Yes = False) -> None:
+    """Store what a limits file states. Safe to repeat."""
+    options = options_of(context)
+    found = _plan(options, file, prune)
+    changes = output.count(len(found.changes), "change")
+    if prune and found.changes:
+        options.confirm(f"Apply {changes}, deleting what the file does not list", yes)
+    try:
+        with output.progress() as progress:
+            task = progress.add_task("", total=len(found.changes))
+            apply_changes(options.admin, found.changes, lambda: progress.advance(task))
+    except BaseException:
+        output.note("Stopped part of the way. Run the same command again to finish.")
+        raise
+    options.report(found._asdict(), f"{changes} applied.")
+
+
+def export(context: typer.Context) -> None:
+    """Print the stored entities and limits as a limits file."""
+    options = options_of(context)
+    file = exporting.export(options.admin)
+    if options.as_json:
+        output.print_json(file)
+    else:
+        print(exporting.to_yaml(file, sys.stdout.encoding), end="")
+
+
+def _plan(options: Options, file: Path, prune: bool) -> Plan:
+    wanted = read_file(file)
+    found = make_plan(options.admin, wanted, prune=prune)
+    if not options.as_json:
+        output.say_all(line for change in found.changes for line in _lines(change))
+    if found.unlisted:
+        output.note(f"Kept, though not in the file: {found.unlisted:,}. See `plan --prune`.")
+    for entity_id in found.protected:
+        output.note(f"Kept {entity_id!r}: it, or an entity above or below it, is disabled.")
+    return found
+
+
+def _lines(change: Change) -> Iterator[tuple[str, str]]:
+    if isinstance(change, EntityChange):
+        before, after = (e and _placement(e) for e in (change.before, change.after))
+        yield _difference(f"entity {change.entity_id!r}", before, after)
+        return
+    scope = output.scope_name(change.entity_id, change.resource)
+    for name in sorted(change.before | change.after):
+        if (old := change.before.get(name)) != (new := change.after.get(name)):
+            # A limit's summary leaves out the bursts of its schedule.
+            form = write_limit if str(old) == str(new) else str
+            yield _difference(f"{scope}, {name}", old and form(old), new and form(new))
+
+
+def _placement(entity: Entity) -> str:
+    parent = "no parent" if entity.parent_id is None else f"under {entity.parent_id!r}"
+    return parent + ", cascading" * entity.cascade
+
+
+def _difference(what: str, before: object, after: object) -> tuple[str, str]:
+    if before is None:
+        return f"+ {what}: {after}", "green"
+    if after is None:
+        return f"- {what}: {before}", "red"
+    return f"~ {what}: {before} -> {after}", "yellow"

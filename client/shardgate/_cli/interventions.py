@@ -1,0 +1,118 @@
+"""What an operator does in a hurry: switches, resets, top-ups and shards."""
+
+from typing import Annotated
+
+import typer
+
+from .._model.limit_text import parse_amount
+from . import output
+from .options import (
+    EntityId,
+    OnlyEntity,
+    OnlyResource,
+    Options,
+    Resource,
+    Yes,
+    assignments,
+    need_scope,
+    options_of,
+)
+
+
+def disable(
+    context: typer.Context,
+    entity: OnlyEntity = None,
+    resource: OnlyResource = None,
+    yes: Yes = False,
+) -> None:
+    """The kill switch: refuse every request of an entity and its descendants, or on a resource."""
+    options, scope = options_of(context), need_scope(entity, resource)
+    options.confirm(f"Refuse every request for {scope}", yes)
+    options.admin.disable(entity, resource)
+    options.report(
+        {"entity_id": entity, "resource": resource, "disabled": True}, f"Disabled {scope}."
+    )
+
+
+def enable(
+    context: typer.Context, entity: OnlyEntity = None, resource: OnlyResource = None
+) -> None:
+    """Undo a `disable` that had the same options."""
+    options, scope = options_of(context), need_scope(entity, resource)
+    _note_if_already_off(options, entity, resource, "disabled")
+    options.admin.enable(entity, resource)
+    options.report(
+        {"entity_id": entity, "resource": resource, "disabled": False},
+        f"The kill switch is off for {scope}.",
+    )
+
+
+def bypass(
+    context: typer.Context,
+    entity: OnlyEntity = None,
+    resource: OnlyResource = None,
+    off: Annotated[bool, typer.Option("--off", help="Limit them again.")] = False,
+    yes: Yes = False,
+) -> None:
+    """Count requests without limiting them. An entity's ancestors still limit it."""
+    options, scope = options_of(context), need_scope(entity, resource)
+    if off:
+        _note_if_already_off(options, entity, resource, "bypass")
+    else:
+        options.confirm(f"Stop limiting {scope}", yes)
+    options.admin.set_bypass(entity, resource, bypass=not off)
+    data = {"entity_id": entity, "resource": resource, "bypass": not off}
+    options.report(data, f"Bypass is {'off' if off else 'on'} for {scope}.")
+
+
+def reset(
+    context: typer.Context, entity_id: EntityId, resource: Resource, yes: Yes = False
+) -> None:
+    """Make every limit of a bucket full, forgiving debt and dropping top-ups."""
+    options, scope = options_of(context), output.scope_name(entity_id, resource)
+    if not options.admin.status(entity_id, resource).shards:
+        output.note(f"No use is stored for {scope}: is that the right name?", "yellow")
+    options.confirm(f"Make every limit of {scope} full, and drop its top-ups", yes)
+    options.admin.reset(entity_id, resource)
+    options.report({"entity_id": entity_id, "resource": resource}, f"Reset {scope}.")
+
+
+def top_up(
+    context: typer.Context,
+    entity_id: EntityId,
+    resource: Resource,
+    amounts: Annotated[list[str], typer.Argument(metavar="NAME=AMOUNT...", help="tokens=2M")],
+    idempotency_key: Annotated[str | None, typer.Option(help="Makes a repeat do nothing.")] = None,
+) -> None:
+    """Add tokens, even above capacity."""
+    options = options_of(context)
+    tokens = {name: parse_amount(text) for name, text in assignments(amounts).items()}
+    applied = options.admin.top_up(entity_id, resource, tokens, idempotency_key=idempotency_key)
+    done = f"Added {', '.join(amounts)} for {output.scope_name(entity_id, resource)}."
+    options.report({"applied": applied}, done if applied else "That key was used: nothing added.")
+
+
+def grow_shards(
+    context: typer.Context,
+    entity_id: EntityId,
+    resource: Resource,
+    count: Annotated[int, typer.Argument(help="2, 4, 8, 16 or 32.")],
+    yes: Yes = False,
+) -> None:
+    """Spread a bucket over more shards ahead of a load."""
+    options, scope = options_of(context), output.scope_name(entity_id, resource)
+    options.confirm(f"Spread {scope} over {count} shards, with no way back", yes)
+    options.admin.grow_shards(entity_id, resource, count)
+    now = options.admin.status(entity_id, resource).shard_count
+    options.report({"shard_count": now}, f"Now {scope} has {output.count(now, 'shard')}.")
+
+
+def _note_if_already_off(
+    options: Options, entity: str | None, resource: str | None, switch: str
+) -> None:
+    """Otherwise a typo, or the wrong level, would look like success."""
+    levels = options.admin.list_limits(entity, resource)
+    if not any((x.entity_id, x.resource) == (entity, resource) and vars(x)[switch] for x in levels):
+        output.note(
+            "It was not on at this level. `shardgate limits list` shows where it is.", "yellow"
+        )

@@ -1,0 +1,96 @@
+"""`shardgate limits`, and `explain`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from shardgate_core.errors import ConfigurationError
+
+from .. import Limit
+from .._model.validation import suggestion
+from ..limits_file.limit_form import read_limit
+from ..limits_file.syntax import Node, parse
+from . import output
+from .options import EntityId, OnlyEntity, OnlyResource, Resource, Yes, assignments, options_of
+
+app = typer.Typer(name="limits", help="Stored limits, one level at a time.", no_args_is_help=True)
+
+
+@app.command("set")
+def set_(
+    context: typer.Context,
+    limits: Annotated[list[str], typer.Argument(metavar="NAME=LIMIT...", help="rpm=100/minute")],
+    entity: OnlyEntity = None,
+    resource: OnlyResource = None,
+) -> None:
+    """Add or change limits of one level: the defaults, unless you name one. Its others stay."""
+    options = options_of(context)
+    given = {name: _parse(name, text) for name, text in assignments(limits).items()}
+    merged = {limit.name: limit for limit in options.admin.get_limits(entity, resource)} | given
+    options.admin.set_limits(merged.values(), entity, resource)
+    stated = ", ".join(f"{name} {limit}" for name, limit in merged.items())
+    options.report(
+        list(merged.values()), f"Limits of {output.scope_name(entity, resource)}: {stated}"
+    )
+
+
+@app.command("list")
+def list_(context: typer.Context, entity: OnlyEntity = None, resource: OnlyResource = None) -> None:
+    """List stored limits, kill switches and bypasses."""
+    options = options_of(context)
+    levels = options.admin.list_limits(entity, resource)
+    rows = (
+        (x.entity_id, x.resource, limit and limit.name, limit, x.disabled, x.bypass)
+        for x in levels
+        for limit in x.limits or [None]
+    )
+    options.show(levels, ["Entity", "Resource", "Name", "Limit", "Disabled", "Bypass"], rows)
+
+
+@app.command()
+def delete(
+    context: typer.Context,
+    names: Annotated[list[str], typer.Argument(metavar="NAME...")],
+    entity: OnlyEntity = None,
+    resource: OnlyResource = None,
+    yes: Yes = False,
+) -> None:
+    """Delete limits from one level: the defaults, unless you name one."""
+    options, scope = options_of(context), output.scope_name(entity, resource)
+    stored = [limit.name for limit in options.admin.get_limits(entity, resource)]
+    for name in set(names) - set(stored):
+        raise ConfigurationError(f"no limit named {name!r} in {scope}." + suggestion(name, stored))
+    options.confirm(f"Delete {', '.join(names)} from {scope}", yes)
+    # Read again, as the question may have stood for a long time.
+    kept = [x for x in options.admin.get_limits(entity, resource) if x.name not in names]
+    options.admin.set_limits(kept, entity, resource)
+    options.report(kept, f"Deleted {', '.join(names)} from {scope}.")
+
+
+def explain(context: typer.Context, entity_id: EntityId, resource: Resource) -> None:
+    """Show each limit that a request would meet, and the level that it comes from."""
+    options = options_of(context)
+    found = options.admin.explain(entity_id, resource)
+    rows = (
+        (
+            x.entity_id,
+            x.resource,
+            x.limit.name,
+            x.limit,
+            x.level.replace("system", "defaults"),
+            x.bypassed,
+        )
+        for x in found.limits
+    )
+    options.show(found, ["Entity", "Resource", "Name", "Limit", "From", "Bypassed"], rows)
+    if found.disabled and not options.as_json:
+        output.say(
+            "Disabled, so every request is refused. `shardgate limits list` shows where.", "red"
+        )
+
+
+def _parse(name: str, text: str) -> Limit:
+    if not text.startswith("{"):
+        return Limit.parse(name, text)
+    return read_limit(Node(name, 1, name), parse(name, os.fsencode(text)))

@@ -1,0 +1,1 @@
+"""What users hold: the limiters, their leases and the decorator."""

@@ -1,0 +1,136 @@
+"""The asyncio limiter."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Generator, Iterable, Mapping
+from types import TracebackType
+from typing import Any, Final, Self
+
+from shardgate_core.errors import ShardgateError
+
+from .._admission.request import Grant, Request, make_ask, make_request
+from .._model.errors import RateLimitExceeded
+from .._model.limit import Limit
+from .._model.status import Status
+from .._model.validation import check_flag, check_resource
+from .._runtime.interface import NoAnswer
+from .base_limiter import BaseLimiter, Started
+from .lease import AsyncLease, Operation
+
+_LONGEST_TURN_SECONDS: Final = 0.001
+
+
+class _Acquiring(Coroutine[Any, Any, AsyncLease]):
+    """A coroutine that also works in `async with`."""
+
+    def __init__(self, acquire: Coroutine[Any, Any, AsyncLease]) -> None:
+        self._acquire = acquire
+
+    def send(self, value: Any) -> Any:
+        return self._acquire.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._acquire.throw(*error)
+
+    def close(self) -> None:
+        self._acquire.close()
+
+    def __await__(self) -> Generator[Any, None, AsyncLease]:
+        return self._acquire.__await__()
+
+    async def __aenter__(self) -> AsyncLease:
+        self._lease = await self._acquire
+        return self._lease
+
+    async def __aexit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._lease.__aexit__(kind, error, traceback)
+
+
+class AsyncRateLimiter(BaseLimiter):
+    """`RateLimiter`, awaited. One instance serves any number of event loops, threads and forks."""
+
+    # The id of the task that was last answered without waiting, and since when it has not yielded.
+    _hurrying = 0, 0.0
+
+    def acquire(
+        self,
+        entity_id: str,
+        resource: str,
+        consume: Mapping[str, float],
+        *,
+        limits: Iterable[Limit] | None = None,
+        also: Mapping[str, Mapping[str, float]] | None = None,
+        wait: float = 0,
+        refund_on_error: bool = False,
+    ) -> _Acquiring:
+        """As `RateLimiter.acquire`. Await it, or use it in `async with`."""
+        request = make_request(entity_id, resource, consume, limits, also, wait)
+        return _Acquiring(self._acquire(request, check_flag("refund_on_error", refund_on_error)))
+
+    async def peek(
+        self, entity_id: str, resource: str, *, limits: Iterable[Limit] | None = None
+    ) -> Status:
+        """What `acquire` would find, at every level. Spends nothing."""
+        ask = make_ask(entity_id, (check_resource(resource),), limits)
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            flow = engine.peek(ask, self._backend.monotonic())
+            return await runtime.run_async(flow, self._settings.timeout)
+
+    async def close(self) -> None:
+        """Return prepaid tokens, finish writes in flight, and drop idle connections."""
+        started = self._in_process.get()
+        with self._if_unanswered(raises=False):
+            await started.runtime.finish_async(started.close(), self._settings.timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def _acquire(self, request: Request, refund_on_error: bool) -> AsyncLease:
+        runtime, engine = started = self._in_process.get()
+        try:
+            try:
+                grant = await self._begin(started, request) or await runtime.run_async(
+                    engine.acquire(request), request.wait_seconds + self._settings.timeout
+                )
+            except NoAnswer as error:
+                grant = started.answer_alone(request, error)
+            self._report(request, None)
+            return AsyncLease(grant, refund_on_error, self._change_lease)
+        except BaseException as error:
+            self._end_without_lease(started, request, error)
+            raise
+
+    async def _begin(self, started: Started, request: Request) -> Grant | None:
+        """A loop over answers that need no waiting must not starve other tasks."""
+        try:
+            grant = started.engine.begin(request, started.runtime.start)
+        except ShardgateError as error:
+            is_cached = isinstance(error, RateLimitExceeded) and not request.trace.degraded
+            if is_cached or self._has_hurried_too_long():
+                await asyncio.sleep(0)
+            raise
+        if grant and self._has_hurried_too_long():
+            await asyncio.sleep(0)
+        return grant
+
+    def _has_hurried_too_long(self) -> bool:
+        task_id, now = id(asyncio.current_task()), time.monotonic()
+        last_task_id, since = self._hurrying
+        if task_id != last_task_id:
+            self._hurrying = task_id, now
+            return False
+        if now - since < _LONGEST_TURN_SECONDS:
+            return False
+        self._hurrying = 0, now
+        return True
+
+    async def _change_lease(self, operation: Operation) -> None:
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=self._settings.on_unavailable == "block"):
+            await runtime.finish_async(operation(engine), self._settings.timeout)

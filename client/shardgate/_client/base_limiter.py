@@ -1,0 +1,134 @@
+"""What the blocking and the asyncio limiter share: all but how a caller waits."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Final, NamedTuple
+
+from shardgate_core.effects import Flow
+from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.state import Writer
+from shardgate_core.table import Environment
+
+from .._admission.engine import Engine
+from .._admission.request import Grant, Request
+from .._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from .._model.events import Decision, Event
+from .._model.settings import DEFAULT_WCU_PER_SECOND, OnUnavailable, Settings
+from .._runtime.connection import Connection, TransportName
+from .._runtime.interface import Backend, NoAnswer, Runtime
+from .._runtime.process import PerProcess
+
+logger = logging.getLogger("shardgate")
+
+_DECISIONS: Final[dict[type, Decision]] = {
+    type(None): "admitted",
+    RateLimitExceeded: "refused",
+    RequestTooLarge: "too_large",
+    ResourceDisabled: "disabled",
+    RateLimiterUnavailable: "unavailable",
+}
+
+
+class Started(NamedTuple):
+    """All of a limiter that belongs to one process. A forked child shares none of it."""
+
+    runtime: Runtime
+    engine: Engine
+
+    def close(self) -> Flow[None]:
+        yield from self.engine.drain()
+        self.runtime.close()
+
+    def abandon(self, request: Request) -> None:
+        request.abandoned = True
+        self.runtime.start(self.engine.abandon(request))
+
+    def answer_alone(self, request: Request, error: NoAnswer) -> Grant:
+        self.abandon(request)
+        return self.engine.answer_alone(request, str(error))
+
+
+class BaseLimiter:
+    def __init__(
+        self,
+        table_name: str,
+        *,
+        namespace: str = "default",
+        endpoint_url: str | None = None,
+        region: str | None = None,
+        session: Any = None,
+        timeout: float = 2.0,
+        on_unavailable: OnUnavailable = "block",
+        local_fraction: float = 0.1,
+        config_cache_ttl: float = 10,
+        rejection_cache_ttl: float = 1.0,
+        speculative_writes: bool = True,
+        wcu_per_second: int = DEFAULT_WCU_PER_SECOND,
+        prepay_seconds: float = 0,
+        clock: Callable[[], float] = time.time,
+        on_event: Callable[[Event], object] | None = None,
+        transport: TransportName | Backend = "auto",
+    ) -> None:
+        if not callable(clock) or not (on_event is None or callable(on_event)):
+            raise TypeError("clock and on_event must be functions")
+        self._connection = Connection(table_name, timeout, endpoint_url, region, session, transport)
+        self._settings = Settings(
+            namespace=namespace,
+            timeout=timeout,
+            on_unavailable=on_unavailable,
+            local_fraction=local_fraction,
+            config_cache_ttl=config_cache_ttl,
+            rejection_cache_ttl=rejection_cache_ttl,
+            speculative_writes=speculative_writes,
+            wcu_per_second=wcu_per_second,
+            prepay_seconds=prepay_seconds,
+        )
+        self._clock = clock
+        self._on_event = on_event
+        self._backend = self._connection.open()
+        self._in_process = PerProcess(self._start, lambda started: started.runtime.is_broken)
+
+    def _start(self) -> Started:
+        connection, backend = self._connection, self._backend
+        timing = self._clock, backend.monotonic, connection.attempt_seconds
+        engine = Engine(Environment(connection.table_name, Writer.CLIENT, *timing), self._settings)
+        runtime = backend.new_runtime(connection.most_calls, engine.context.breaker.on_reply)
+        return Started(runtime, engine)
+
+    @contextmanager
+    def _if_unanswered(self, *, raises: bool) -> Iterator[None]:
+        try:
+            yield
+        except NoAnswer as error:
+            if raises:
+                raise RateLimiterUnavailable(str(error)) from None
+
+    def _end_without_lease(self, started: Started, request: Request, error: BaseException) -> None:
+        if not isinstance(error, ShardgateError):  # the caller was interrupted, or cancelled
+            started.abandon(request)
+        if isinstance(error, Exception):
+            self._report(request, error)
+
+    def _report(self, request: Request, error: Exception | None) -> None:
+        """Called in the caller's own thread or task, once the decision is final."""
+        if self._on_event is None and not logger.isEnabledFor(logging.DEBUG):
+            return
+        trace = request.trace
+        event = Event(
+            entity_id=request.ask.entity_id,
+            resource=request.ask.resources[0],
+            decision=_DECISIONS.get(type(error), "error"),
+            route=trace.route,
+            calls=trace.calls,
+            latency_seconds=self._backend.monotonic() - request.arrived,
+            degraded=trace.degraded,
+            shards_doubled_to=trace.shards_doubled_to,
+        )
+        logger.debug("%r", event)
+        try:
+            if self._on_event:
+                self._on_event(event)
+        except Exception:
+            logger.exception("the on_event hook failed")

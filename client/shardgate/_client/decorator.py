@@ -1,0 +1,54 @@
+"""Rate limiting for a function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+from .._model.limit import Limit, check_limits
+from .async_limiter import AsyncRateLimiter
+from .limiter import RateLimiter
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def rate_limited(
+    limiter: RateLimiter | AsyncRateLimiter,
+    entity_id: str | Callable[..., str],
+    resource: str | Callable[..., str],
+    consume: Mapping[str, float] | Callable[..., Mapping[str, float]],
+    *,
+    limits: Iterable[Limit] | None = None,
+    wait: float = 0,
+    refund_on_error: bool = False,
+) -> Callable[[F], F]:
+    """Run each call inside `with limiter.acquire(...)`.
+
+    `entity_id`, `resource` and `consume` may each be a function of the call's arguments.
+    """
+    inline = None if limits is None else check_limits(limits)
+
+    def acquire(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = entity_id, resource, consume
+        charge: list[Any] = [each(*args, **kwargs) if callable(each) else each for each in given]
+        return limiter.acquire(*charge, limits=inline, wait=wait, refund_on_error=refund_on_error)
+
+    def decorate(function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("a generator runs after its call returns: use acquire inside it")
+        is_async = inspect.iscoroutinefunction(function)
+        needed = AsyncRateLimiter if is_async else RateLimiter
+        if not isinstance(limiter, needed):
+            raise TypeError(f"{function!r} needs {needed.__name__}, not {type(limiter).__name__}")
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            with acquire(args, kwargs):
+                return function(*args, **kwargs)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            async with acquire(args, kwargs):
+                return await function(*args, **kwargs)
+
+        return cast(F, functools.wraps(function)(awaited if is_async else blocking))
+
+    return decorate

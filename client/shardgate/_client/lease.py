@@ -1,0 +1,131 @@
+"""What `acquire` returns: a charge that can still be corrected."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from types import TracebackType
+from typing import Self
+
+from shardgate_core.effects import Flow
+
+from .._admission import adjustment
+from .._admission.engine import Engine
+from .._admission.request import Grant
+from .._model.headers import rate_limit_headers
+from .._model.status import LimitStatus, tightest
+from .._model.validation import MAX_AMOUNT, check_amounts, from_milli, suggestion
+
+Operation = Callable[[Engine], Flow[None]]
+
+
+class _BaseLease:
+    def __init__(self, grant: Grant, refund_on_error: bool) -> None:
+        self._grant = grant
+        self._refund_on_error = refund_on_error
+
+    @property
+    def degraded(self) -> bool:
+        """Admitted by `on_unavailable`, without DynamoDB's word."""
+        return self._grant.degraded
+
+    @property
+    def consumed(self) -> dict[str, float]:
+        """What is charged on the resource that `acquire` named, adjustments included."""
+        amounts = next(iter(self._grant.demand.values()))
+        return {name: from_milli(amount) for name, amount in amounts.items()}
+
+    @property
+    def statuses(self) -> tuple[LimitStatus, ...]:
+        """Each limit charged, at every level, as of this lease's last write. Makes no call.
+
+        On a sharded bucket, the shards that this process has seen stand for the rest.
+        """
+        holdings = self._grant.holdings
+        return tuple(s for h in holdings if h.reading for s in h.reading.statuses(h.amounts))
+
+    @property
+    def limits(self) -> dict[str, LimitStatus]:
+        """For each limit name, the status that would refuse first."""
+        return tightest(self.statuses)
+
+    def headers(self, *, legacy: bool = False) -> dict[str, str]:
+        """`RateLimit` and `RateLimit-Policy`; with `legacy`, `X-RateLimit-*` too."""
+        return rate_limit_headers(self.statuses, legacy=legacy)
+
+    def _change(
+        self, amounts: Mapping[str, float], resource: str | None, relative: bool
+    ) -> Operation:
+        grant = self._grant
+        checked = check_amounts("amounts", amounts, least=-MAX_AMOUNT if relative else 0)
+        name = next(iter(grant.demand)) if resource is None else resource
+        if name not in grant.demand:
+            raise ValueError(f"this lease is not on {name!r}." + suggestion(name, grant.demand))
+        return lambda engine: adjustment.adjust(
+            engine.context, grant, name, checked, relative=relative
+        )
+
+    def _release(self, engine: Engine) -> Flow[None]:
+        return adjustment.release(engine.context, self._grant)
+
+    def _release_quietly(self, engine: Engine) -> Flow[None]:
+        return engine.release_quietly(self._grant)
+
+    def _refunds(self, error: BaseException | None) -> bool:
+        return self._refund_on_error and isinstance(error, Exception) and not self._grant.reported
+
+
+class Lease(_BaseLease):
+    """The charge stands unless changed. It may be used with or without `with`, from any thread."""
+
+    def __init__(
+        self, grant: Grant, refund_on_error: bool, run: Callable[[Operation], None]
+    ) -> None:
+        super().__init__(grant, refund_on_error)
+        self._run = run
+
+    def adjust(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
+        """Charge more or, with negative amounts, less. This never refuses, and may leave debt."""
+        self._run(self._change(amounts, resource, relative=True))
+
+    def settle(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
+        """Make the charge on the named limits exactly `amounts`. Safe to repeat."""
+        self._run(self._change(amounts, resource, relative=False))
+
+    def release(self) -> None:
+        """Give everything back."""
+        self._run(self._release)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._refunds(error):
+            self._run(self._release_quietly)
+
+
+class AsyncLease(_BaseLease):
+    """`Lease`, awaited. A write that has begun goes on if the caller is cancelled."""
+
+    def __init__(
+        self, grant: Grant, refund_on_error: bool, run: Callable[[Operation], Awaitable[None]]
+    ) -> None:
+        super().__init__(grant, refund_on_error)
+        self._run = run
+
+    async def adjust(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
+        await self._run(self._change(amounts, resource, relative=True))
+
+    async def settle(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
+        await self._run(self._change(amounts, resource, relative=False))
+
+    async def release(self) -> None:
+        await self._run(self._release)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._refunds(error):
+            await self._run(self._release_quietly)

@@ -1,0 +1,75 @@
+"""The blocking limiter."""
+
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+from .._admission.request import make_ask, make_request
+from .._model.limit import Limit
+from .._model.status import Status
+from .._model.validation import check_flag, check_resource
+from .._runtime.interface import NoAnswer
+from .base_limiter import BaseLimiter
+from .lease import Lease, Operation
+
+
+class RateLimiter(BaseLimiter):
+    """Make one for the life of the process. It is safe across threads and forks."""
+
+    def acquire(
+        self,
+        entity_id: str,
+        resource: str,
+        consume: Mapping[str, float],
+        *,
+        limits: Iterable[Limit] | None = None,
+        also: Mapping[str, Mapping[str, float]] | None = None,
+        wait: float = 0,
+        refund_on_error: bool = False,
+    ) -> Lease:
+        """Debit `consume` now, from every bucket that applies or from none.
+
+        `limits` overrides the entity's stored limits on `resource`, by name. `also` maps more
+        resources to their amounts. `wait` is the most seconds to wait for tokens. With
+        `refund_on_error`, an exception inside `with` releases a lease that has reported no usage.
+        """
+        request = make_request(entity_id, resource, consume, limits, also, wait)
+        check_flag("refund_on_error", refund_on_error)
+        runtime, engine = started = self._in_process.get()
+        try:
+            try:
+                grant = engine.begin(request, runtime.start) or runtime.run(
+                    engine.acquire(request), request.wait_seconds + self._settings.timeout
+                )
+            except NoAnswer as error:
+                grant = started.answer_alone(request, error)
+            self._report(request, None)
+            return Lease(grant, refund_on_error, self._change_lease)
+        except BaseException as error:
+            self._end_without_lease(started, request, error)
+            raise
+
+    def peek(
+        self, entity_id: str, resource: str, *, limits: Iterable[Limit] | None = None
+    ) -> Status:
+        """What `acquire` would find, at every level. Spends nothing."""
+        ask = make_ask(entity_id, (check_resource(resource),), limits)
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            return runtime.run(engine.peek(ask, self._backend.monotonic()), self._settings.timeout)
+
+    def close(self) -> None:
+        """Return prepaid tokens, finish writes in flight, and drop idle connections."""
+        started = self._in_process.get()
+        with self._if_unanswered(raises=False):
+            started.runtime.finish(started.close(), self._settings.timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _change_lease(self, operation: Operation) -> None:
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=self._settings.on_unavailable == "block"):
+            runtime.finish(operation(engine), self._settings.timeout)

@@ -1,0 +1,58 @@
+"""The response to a request that was not admitted (RFC 9457)."""
+
+import json
+from http import HTTPStatus
+from typing import Any, Final, NamedTuple
+
+from shardgate_core.errors import RateLimiterUnavailable
+
+from .. import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+
+_QUOTA_EXCEEDED: Final = "https://iana.org/assignments/http-problem-types#quota-exceeded"
+
+
+class BadRequest(ValueError):
+    """No charge can be worked out from the request. The client is shown the message."""
+
+
+# The errors' own messages name entities and tables, which are not for clients.
+_ANSWERS: Final[dict[type[Exception], tuple[int, str]]] = {
+    BadRequest: (400, ""),
+    ResourceDisabled: (403, "Access to this resource is disabled."),
+    RequestTooLarge: (413, "The request is larger than its rate limit can ever admit."),
+    RateLimitExceeded: (429, "A rate limit is exceeded."),
+    RateLimiterUnavailable: (503, "Rate limits cannot be checked at the moment."),
+}
+# A `ConfigurationError` is not among them: it is the server's fault, and belongs in its log.
+REFUSALS: Final = tuple(_ANSWERS)
+
+
+class Problem(NamedTuple):
+    status: HTTPStatus
+    detail: str
+    limit_headers: dict[str, str]
+    body: bytes
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {
+            **self.limit_headers,
+            "Content-Type": "application/problem+json",
+            "Content-Length": str(len(self.body)),
+        }
+
+
+def problem_for(error: Exception, legacy_headers: bool) -> Problem:
+    code, detail = next(answer for kind, answer in _ANSWERS.items() if isinstance(error, kind))
+    status, detail, headers = HTTPStatus(code), detail or str(error), {}
+    fields: dict[str, Any] = {
+        "type": "about:blank",
+        "title": status.phrase,
+        "status": code,
+        "detail": detail,
+    }
+    if isinstance(error, RateLimitExceeded):
+        headers = error.headers(legacy=legacy_headers)
+        violated = {s.name for s in error.statuses if s.exceeded and not s.soft}
+        fields |= {"type": _QUOTA_EXCEEDED, "violated-policies": sorted(violated)}
+    return Problem(status, detail, headers, json.dumps(fields).encode())

@@ -1,0 +1,1 @@
+"""What every layer speaks of: limits, errors, statuses, events, and checks on arguments."""

@@ -1,0 +1,17 @@
+"""What `Admin.usage` takes and gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+Window = Literal["hour", "day", "month"]
+Dimension = Literal["entity", "resource"]
+
+
+@dataclass(frozen=True)
+class UsageRow:
+    start: datetime
+    consumed: Mapping[str, float]
+    entity_id: str | None  # None where the row sums over them
+    resource: str | None

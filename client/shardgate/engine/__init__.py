@@ -1,1 +1,0 @@
-"""The limiter's flows, written once for every runtime. They run one step at a time."""
