@@ -12,7 +12,7 @@ from shardgate_core.keys import Kind
 Access = Literal["acquire", "read", "admin"]
 
 
-class Rule(NamedTuple):
+class AccessRule(NamedTuple):
     """Actions on items of some kinds, or of all kinds if none is named."""
 
     actions: tuple[str, ...]
@@ -23,22 +23,25 @@ class Rule(NamedTuple):
 _GET: Final = ("GetItem", "BatchGetItem")
 _WRITE: Final = ("PutItem", "UpdateItem", "DeleteItem")
 _READ_ALL: Final = (
-    Rule(_GET),
-    Rule(("Query",), target="items and indexes"),
-    Rule(("DescribeTable", "DescribeTimeToLive"), target="description"),
+    AccessRule(_GET),
+    AccessRule(("Query",), target="items and indexes"),
+    AccessRule(("DescribeTable", "DescribeTimeToLive"), target="description"),
 )
 
 # No role may Scan: a condition on keys cannot confine it.
-RULES: Final[dict[Access, tuple[Rule, ...]]] = {
-    "acquire": (Rule(_GET, (Kind.BUCKET, Kind.POLICY)), Rule(_WRITE, (Kind.BUCKET,))),
+RULES: Final[dict[Access, tuple[AccessRule, ...]]] = {
+    "acquire": (AccessRule(_GET, (Kind.BUCKET, Kind.POLICY)), AccessRule(_WRITE, (Kind.BUCKET,))),
     "read": _READ_ALL,
-    "admin": (*_READ_ALL, Rule((*_WRITE, "ConditionCheckItem"))),
+    "admin": (*_READ_ALL, AccessRule((*_WRITE, "ConditionCheckItem"))),
 }
-AGGREGATOR_RULES: Final = (Rule(_GET + _WRITE, (Kind.BUCKET,)), Rule(("PutItem",), (Kind.USAGE,)))
+AGGREGATOR_RULES: Final = (
+    AccessRule(_GET + _WRITE, (Kind.BUCKET,)),
+    AccessRule(("PutItem",), (Kind.USAGE,)),
+)
 
 
 def statements(
-    table: dynamodb.ITable, rules: Sequence[Rule], namespace: str | None = None
+    table: dynamodb.ITable, rules: Sequence[AccessRule], namespace: str | None = None
 ) -> list[iam.PolicyStatement]:
     if namespace is not None:
         keys.check_namespace(namespace)
@@ -55,7 +58,9 @@ def statements(
     return allowed
 
 
-def _statement(table: dynamodb.ITable, rule: Rule, namespace: str | None) -> iam.PolicyStatement:
+def _statement(
+    table: dynamodb.ITable, rule: AccessRule, namespace: str | None
+) -> iam.PolicyStatement:
     resources = [table.table_arn]
     if rule.target == "items and indexes":
         resources += [f"{table.table_arn}/index/{name}" for name in schema.INDEX_PARTITION_KEYS]

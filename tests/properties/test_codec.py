@@ -9,7 +9,7 @@ from shardgate_core import codec, writes
 from shardgate_core.effects import Call
 from shardgate_core.keys import BucketKey
 from shardgate_core.replies import Outcome
-from shardgate_core.state import DESCENDANTS_USE, OWN_USE, Charge, LimitState, Rule
+from shardgate_core.state import DESCENDANTS_USE, OWN_USE, Delta, LimitState, Rule
 from tests.properties.strategies import START_MS, ids, millitokens, seeded, shard_with
 from tests.simulator.store import Store, item_bytes
 
@@ -67,7 +67,7 @@ def test_three_limits_and_40_byte_ids_stay_under_1_kb_however_long_the_fast_path
     state = state._replace(stamp="10.10.10.10:0123456789ab")
     tokens = {rule.name: rule.capacity // 199 for rule in rules}
     prefixes = OWN_USE, DESCENDANTS_USE
-    charge = Charge(tokens, {p + name: n for p in prefixes for name, n in tokens.items()})
+    delta = Delta(tokens, {p + name: n for p in prefixes for name, n in tokens.items()})
     target = writes.Target(key, 0, state.family, state.stamp, rules, 1000)
     with closing(Store()) as store:
 
@@ -76,9 +76,9 @@ def test_three_limits_and_40_byte_ids_stay_under_1_kb_however_long_the_fast_path
                 Call(write.operation, {"TableName": store.name, **write.params}, 1)
             )
 
-        send(writes.create(state, charge, "cCREATE00"))
+        send(writes.create(state, delta, "cCREATE00"))
         for slot in range(60):
-            reply, _ = send(writes.debit(target, charge, START_MS + 7500 * slot, f"c{slot:08}"))
+            reply, _ = send(writes.debit(target, delta, START_MS + 7500 * slot, f"c{slot:08}"))
             if reply.outcome is not Outcome.OK:
                 break
             assert item_bytes(reply.body["Attributes"]) <= 1024

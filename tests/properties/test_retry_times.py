@@ -9,7 +9,7 @@ from shardgate import Limit
 from shardgate._bucket.outlook import Outlook
 from shardgate._bucket.reading import Reading
 from shardgate._policy.documents import Level
-from shardgate._policy.plan import Policy
+from shardgate._policy.spec import Policy
 from shardgate_core import transitions
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import HOUR_MS

@@ -6,7 +6,7 @@ from itertools import islice
 
 from shardgate._admission import adjustment
 from shardgate._admission.engine import Engine
-from shardgate._admission.request import make_ask, make_request
+from shardgate._admission.request import make_chain_key, make_request
 from shardgate._bucket.orders import less
 from shardgate._model.errors import RateLimitExceeded
 from shardgate._model.settings import Settings
@@ -54,8 +54,10 @@ class Client(Process):
         while self._thawing:
             self._later(rng.random() * scenario.latency_ms / 1000, self._thawing.pop())
         if rng.random() < 0.02:
-            ask = make_ask(entity_id, (RESOURCE,), self._inline(entity_id))
-            self._run("peek", self.engine.peek(ask, self.monotonic()), self._claim(entity_id, {}))
+            chain_key = make_chain_key(entity_id, (RESOURCE,), self._inline(entity_id))
+            self._run(
+                "peek", self.engine.peek(chain_key, self.monotonic()), self._claim(entity_id, {})
+            )
             return
         resources = [RESOURCE, OTHER_RESOURCE][: 1 + (rng.random() < scenario.also_rate)]
         demand = {resource: self._draw_amounts() for resource in resources}

@@ -16,7 +16,7 @@ from shardgate_core.table import Environment
 from .._model.limit import Limit, check_limits
 from .._model.periods import check_zone
 from .._model.status import Status
-from .._model.usage import Dimension, UsageRow, Window
+from .._model.usage import Dimension, UsageRow, UsageWindow
 from .._model.validation import (
     check_amounts,
     check_entity_id,
@@ -183,7 +183,7 @@ class Admin:
         self,
         entity_id: str | None = None,
         resource: str | None = None,
-        window: Window = "hour",
+        window: UsageWindow = "hour",
         *,
         start: datetime | None = None,
         end: datetime | None = None,
@@ -195,7 +195,10 @@ class Admin:
         An entity's usage includes what cascaded to it. A resource's counts each request once.
         `by` splits the rows by "entity", "resource" or both.
         """
-        for what, value, known in [("window", window, Window), *(("by", d, Dimension) for d in by)]:
+        for what, value, known in [
+            ("window", window, UsageWindow),
+            *(("by", d, Dimension) for d in by),
+        ]:
             if value not in get_args(known):
                 raise ValueError(
                     f"unknown {what} {value!r}." + suggestion(str(value), get_args(known))

@@ -30,7 +30,7 @@ class AuditEntry:
     after: Any
 
 
-class Change(NamedTuple):
+class Audited(NamedTuple):
     action: str
     scope: Scope
     before: Any
@@ -42,7 +42,7 @@ def put_new(item: Item) -> Action:
 
 
 def commit(
-    context: AdminContext, table: Table, change: Change, actions: Sequence[Action]
+    context: AdminContext, table: Table, change: Audited, actions: Sequence[Action]
 ) -> Flow[bool]:
     """Apply `actions` with their audit entry. False if one of their conditions failed."""
     entry_id, now_ms = context.env.new_id(), context.env.now_ms()

@@ -19,7 +19,7 @@ from shardgate_core.keys import (
 )
 from shardgate_core.schema import BY_ENTITY_INDEX, BY_RESOURCE_INDEX, FORMAT_VERSION
 from shardgate_core.state import (
-    NO_CHARGE,
+    NO_DELTA,
     Amounts,
     BucketState,
     Rule,
@@ -33,7 +33,7 @@ from .._model.settings import DEFAULT_WCU_PER_SECOND
 from .._model.status import Status
 from .._model.validation import from_milli, suggestion
 from .._policy.documents import Level, Scope, read_documents
-from .._policy.plan import Plan, plan_for, subjects_of
+from .._policy.spec import BucketSpec, spec_for, subjects_of
 from . import audit, policies
 from .context import AdminContext, for_each
 
@@ -88,7 +88,7 @@ def statuses(context: AdminContext, scope: Scope) -> Flow[list[Status]]:
         chain = chains[key]
         family = yield from shards.read_family(context.table(), key, known=stored[key])
         now_ms = context.env.now_ms()
-        return status_of(chain.links[0].plan, family, now_ms, disabled=chain.disabled is not None)
+        return status_of(chain.links[0].spec, family, now_ms, disabled=chain.disabled is not None)
 
     return (yield from for_each(sorted(stored), status))
 
@@ -132,13 +132,13 @@ def read_retention_days(context: AdminContext) -> Flow[int]:
 
 def grow(context: AdminContext, key: BucketKey, count: int) -> Flow[None]:
     table = context.table()
-    plan = plan_for(key, (yield from read_documents(table, context.namespace, subjects_of(key))))
-    while (root := (yield from _root(table, plan))).shard_count < count:
+    spec = spec_for(key, (yield from read_documents(table, context.namespace, subjects_of(key))))
+    while (root := (yield from _root(table, spec))).shard_count < count:
         write = writes.rewrite(
-            root, transitions.split(root, table.env.now_ms()), NO_CHARGE, shards.new_write_id(table)
+            root, transitions.split(root, table.env.now_ms()), NO_DELTA, shards.new_write_id(table)
         )
         counts = {"shard_count": root.shard_count}, {"shard_count": 2 * root.shard_count}
-        change = audit.Change("grow_shards", Scope(key.entity_id, key.resource), *counts)
+        change = audit.Audited("grow_shards", Scope(key.entity_id, key.resource), *counts)
         yield from audit.commit(context, table, change, [("Update", write.params)])
     yield from shards.create_missing(context.table(), key)
 
@@ -159,16 +159,16 @@ def top_up(
             flagged = level._replace(topped_up=True)
             found[scope.subject] = policies.with_level(document, scope.level_key, flagged)
             actions.append(policies.put(context, document, found[scope.subject]))
-        plan = plan_for(key, found)
+        spec = spec_for(key, found)
         stored = yield from shards.read_one(table, key, 0)
-        _check_limited(key, amounts, plan.sizing_as_stored(stored).rules_at(table.env.now_ms()))
-        root = yield from _root(table, plan_for(key, found | {scope.subject: document}))
-        if plan.is_older_than(root):
+        _check_limited(key, amounts, spec.sizing_as_stored(stored).rules_at(table.env.now_ms()))
+        root = yield from _root(table, spec_for(key, found | {scope.subject: document}))
+        if spec.is_older_than(root):
             continue
-        current = transitions.advance(root, plan.sizing_as_stored(root), table.env.now_ms())
+        current = transitions.advance(root, spec.sizing_as_stored(root), table.env.now_ms())
         after = transitions.top_up(current, amounts)
-        write = writes.rewrite(root, after, NO_CHARGE, shards.new_write_id(table))
-        change = audit.Change("top_up", scope, None, {"added": added})
+        write = writes.rewrite(root, after, NO_DELTA, shards.new_write_id(table))
+        change = audit.Audited("top_up", scope, None, {"added": added})
         if (yield from audit.commit(context, table, change, [*actions, ("Update", write.params)])):
             return True
     if earlier[0]["amounts"] != receipt["amounts"]:
@@ -198,13 +198,13 @@ def _top_up_receipt(
     }
 
 
-def _root(table: Table, plan: Plan) -> Flow[BucketState]:
+def _root(table: Table, spec: BucketSpec) -> Flow[BucketState]:
     """Shard 0, stored and ready for a new generation."""
-    root = yield from shards.read_one(table, plan.key, 0)
+    root = yield from shards.read_one(table, spec.key, 0)
     while root is None:
         now_ms = table.env.now_ms()
         unused = transitions.first_shard(
-            plan.key, plan.policy.sizing, now_ms, DEFAULT_WCU_PER_SECOND
+            spec.key, spec.policy.sizing, now_ms, DEFAULT_WCU_PER_SECOND
         )
         root = (yield from shards.store(table, unused, unused)).state
     yield from shards.create_child(table, root)

@@ -98,7 +98,7 @@ def delete(context: AdminContext, entity_id: str) -> Flow[None]:
         entity = entity_of(document)
         levels = {key: policies.describe(level) for key, level in document.levels.items()}
         before = {**(asdict(entity) if entity else {}), "levels": levels}
-        change = audit.Change("delete_entity", Scope(entity_id), before, None)
+        change = audit.Audited("delete_entity", Scope(entity_id), before, None)
         if (
             yield from audit.commit(
                 context, table, change, [policies.put(context, document, emptied)]
@@ -128,7 +128,7 @@ def _height(context: AdminContext, entity_id: str) -> Flow[int]:
 
 def _placement(
     context: AdminContext, action: str, document: Document, entity: Entity, height: int
-) -> Flow[tuple[audit.Change, list[audit.Action]]]:
+) -> Flow[tuple[audit.Audited, list[audit.Action]]]:
     placed = document._replace(is_entity=True, parent_id=entity.parent_id, cascade=entity.cascade)
     actions = [policies.put(context, document, placed)]
     ancestor_id = entity.parent_id
@@ -146,7 +146,7 @@ def _placement(
             f"under {entity.parent_id!r}, the hierarchy would be more than {MAX_DEPTH} deep"
         )
     before = entity_of(document)
-    change = audit.Change(
+    change = audit.Audited(
         action, Scope(entity.entity_id), before and asdict(before), asdict(entity)
     )
     return change, actions

@@ -11,7 +11,7 @@ from shardgate_core.schema import BY_RESOURCE_INDEX
 
 from .._model.limit import Limit, limit_to_json
 from .._policy import documents
-from .._policy.chain import Ask, Chain, missing_subjects
+from .._policy.chain import Chain, ChainKey, missing_subjects
 from .._policy.documents import Document, Level, Scope, Subject
 from . import audit
 from .context import AdminContext
@@ -85,7 +85,7 @@ def change_level(
         if after.limits != before.limits:
             after = after._replace(changed_ms=context.env.now_ms())
         changed = with_level(document, scope.level_key, after)
-        change = audit.Change(action, scope, describe(before), describe(after))
+        change = audit.Audited(action, scope, describe(before), describe(after))
         if (yield from audit.commit(context, table, change, [put(context, document, changed)])):
             return changed.level(scope.level_key)
 
@@ -113,20 +113,24 @@ def list_limits(context: AdminContext, only: Scope) -> Flow[list[StoredLimits]]:
 
 
 def read_chains(context: AdminContext, keys: list[BucketKey]) -> Flow[dict[BucketKey, Chain]]:
-    asks = {key: Ask(key.entity_id, (key.resource,)) for key in keys}
+    chain_keys = {key: ChainKey(key.entity_id, (key.resource,)) for key in keys}
     found: dict[Subject, Document] = {}
-    while wanted := sorted({s for ask in asks.values() for s in missing_subjects(ask, found)}):
+    while wanted := sorted(
+        {s for chain_key in chain_keys.values() for s in missing_subjects(chain_key, found)}
+    ):
         found |= {subject: Document(subject) for subject in wanted}
         items = yield from context.get([subject.item_key(context.namespace) for subject in wanted])
         found |= {document.subject: document for document in map(documents.decode, items)}
-    return {key: Chain(context.namespace, ask, found) for key, ask in asks.items()}
+    return {
+        key: Chain(context.namespace, chain_key, found) for key, chain_key in chain_keys.items()
+    }
 
 
 def explain(context: AdminContext, key: BucketKey) -> Flow[Explanation]:
     chain = (yield from read_chains(context, [key]))[key]
     limits = [
         ExplainedLimit(*key[1:], limit, _LEVEL_NAMES[policy.ranks[name]], policy.bypass)
-        for key, policy, _ in (link.plan for link in chain.links)
+        for key, policy, _ in (link.spec for link in chain.links)
         for name, limit in sorted(policy.limits.items())
     ]
     return Explanation(tuple(limits), chain.disabled is not None)

@@ -10,20 +10,20 @@ from shardgate_core.effects import Flow
 from shardgate_core.keys import ALL_RESOURCES, Kind, partition
 from shardgate_core.schema import BY_RESOURCE_INDEX
 from shardgate_core.state import HOUR_MS, OWN_USE
-from shardgate_core.usage import Reading, decode_snapshot, hour_key, reading_of
+from shardgate_core.usage import Totals, decode_snapshot, hour_key, totals_of
 
-from .._model.usage import Dimension, UsageRow, Window
+from .._model.usage import Dimension, UsageRow, UsageWindow
 from .._model.validation import from_milli
 from .._policy.documents import Scope
 from . import buckets
 from .context import AdminContext, for_each
 
-_Series = dict[tuple[str, str, str], dict[int, Reading]]
+_Series = dict[tuple[str, str, str], dict[int, Totals]]
 
 
 class UsageQuery(NamedTuple):
     scope: Scope
-    window: Window = "hour"
+    window: UsageWindow = "hour"
     first_hour: int = 0
     end_hour: int | None = None
     tz: str = "UTC"
@@ -32,11 +32,11 @@ class UsageQuery(NamedTuple):
 
 def read_usage(context: AdminContext, query: UsageQuery) -> Flow[list[UsageRow]]:
     scope = query.scope
-    totals: dict[tuple[float, str | None, str | None], Counter[str]] = defaultdict(Counter)
+    sums: dict[tuple[float, str | None, str | None], Counter[str]] = defaultdict(Counter)
     now_hour = context.env.now_ms() // HOUR_MS
-    for reading, used in _differences((yield from _read_series(context, query))):
-        key, hour = reading.key, reading.hour
-        if hour < max(query.first_hour, now_hour - 24 * reading.retention_days):
+    for totals, used in _differences((yield from _read_series(context, query))):
+        key, hour = totals.key, totals.hour
+        if hour < max(query.first_hour, now_hour - 24 * totals.retention_days):
             continue
         if query.end_hour is not None and hour >= query.end_hour:
             continue
@@ -45,9 +45,9 @@ def read_usage(context: AdminContext, query: UsageQuery) -> Flow[list[UsageRow]]
         for counter, amount in used.items():
             # Across entities, a request that cascaded counts once: for the entity that made it.
             if amount and (scope.entity_id is not None or counter.startswith(OWN_USE)):
-                totals[_window_start(hour, query), entity_id, resource][
-                    counter[len(OWN_USE) :]
-                ] += amount
+                sums[_window_start(hour, query), entity_id, resource][counter[len(OWN_USE) :]] += (
+                    amount
+                )
     return [
         UsageRow(
             datetime.fromtimestamp(start, ZoneInfo(query.tz)),
@@ -55,7 +55,7 @@ def read_usage(context: AdminContext, query: UsageQuery) -> Flow[list[UsageRow]]
             entity_id,
             resource,
         )
-        for (start, entity_id, resource), consumed in sorted(totals.items())
+        for (start, entity_id, resource), consumed in sorted(sums.items())
     ]
 
 
@@ -63,19 +63,19 @@ def _read_series(context: AdminContext, query: UsageQuery) -> Flow[_Series]:
     """Live counters first: an hour that closes meanwhile then shows up as a later snapshot."""
     scope, series = query.scope, _Series()
 
-    def add(readings: list[Reading]) -> None:
-        for reading in readings:
-            key = reading.key
+    def add(all_totals: list[Totals]) -> None:
+        for totals in all_totals:
+            key = totals.key
             # What the spanning bucket counts, the resources' buckets count too.
             if key.resource == scope.resource or (
                 not scope.resource and key.resource != ALL_RESOURCES
             ):
-                series.setdefault((*key[1:], reading.series), {})[reading.hour] = reading
+                series.setdefault((*key[1:], totals.series), {})[totals.hour] = totals
 
     retention_days = yield from buckets.read_retention_days(context)
     add(
         [
-            reading_of(state, retention_days)
+            totals_of(state, retention_days)
             for state in (yield from buckets.read_all(context, scope))
         ]
     )
@@ -86,14 +86,14 @@ def _read_series(context: AdminContext, query: UsageQuery) -> Flow[_Series]:
         for (entity_id, _, _), hours in series.items()
         if hours[min(hours)].first_hour < query.first_hour <= min(hours)
     }
-    for readings in (
+    for all_totals in (
         yield from for_each(sorted(lacking), lambda e: _snapshots(context, Scope(e), 0))
     ):
-        add(readings)
+        add(all_totals)
     return series
 
 
-def _snapshots(context: AdminContext, scope: Scope, first_hour: int) -> Flow[list[Reading]]:
+def _snapshots(context: AdminContext, scope: Scope, first_hour: int) -> Flow[list[Totals]]:
     sort = (">=", hour_key(first_hour))
     if scope.entity_id is not None:
         key = partition(context.namespace, Kind.USAGE, scope.entity_id)
@@ -106,12 +106,12 @@ def _snapshots(context: AdminContext, scope: Scope, first_hour: int) -> Flow[lis
     return [decode_snapshot(item) for item in items]
 
 
-def _differences(series: _Series) -> Iterator[tuple[Reading, dict[str, int]]]:
+def _differences(series: _Series) -> Iterator[tuple[Totals, dict[str, int]]]:
     for hours in series.values():
         previous: Mapping[str, int] = {}
-        for _, reading in sorted(hours.items()):
-            yield reading, {name: n - previous.get(name, 0) for name, n in reading.counters.items()}
-            previous = reading.counters
+        for _, totals in sorted(hours.items()):
+            yield totals, {name: n - previous.get(name, 0) for name, n in totals.counters.items()}
+            previous = totals.counters
 
 
 def _window_start(hour: int, query: UsageQuery) -> float:

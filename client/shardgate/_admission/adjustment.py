@@ -60,7 +60,7 @@ def _inherit(context: Context, grant: Grant) -> None:
     grant.taken_in = context.env
     for holding in grant.holdings:
         holding.inherited, holding.receipts, holding.busy = holding.paid(), [], None
-        holding.view = context.repository._view(holding.link.plan)
+        holding.view = context.repository._view(holding.link.spec)
 
 
 def _reconcile(context: Context, grant: Grant, holding: Holding, deadline: float) -> Flow[None]:
@@ -84,7 +84,7 @@ def _write_difference(context: Context, holding: Holding, deadline: float) -> Fl
     owed = less(holding.amounts, holding.paid())
     if any(holding.amounts.get(name, 0) < n for name, n in holding.inherited.items()):
         logger.warning(
-            "dropped a refund to %r: only the process that took a lease refunds it", link.plan.key
+            "dropped a refund to %r: only the process that took a lease refunds it", link.spec.key
         )
     if not any(owed.values()):
         return
@@ -93,8 +93,8 @@ def _write_difference(context: Context, holding: Holding, deadline: float) -> Fl
         {n: a for n, a in owed.items() if a > 0}, link.counter_prefix, deadline, Trace(), True
     )
     returned = carve(holding.receipts, {name: -amount for name, amount in owed.items()})
-    flows: list[Flow[object]] = [lanes.give_back(link.plan, returned, deadline)] if returned else []
-    flows += [lanes.debit(link.plan, order)] if order.amounts else []
+    flows: list[Flow[object]] = [lanes.give_back(link.spec, returned, deadline)] if returned else []
+    flows += [lanes.debit(link.spec, order)] if order.amounts else []
     results = yield from attempt_all(flows)
     holding.receipts += order.receipts
     holding.reading = holding.last_seen(context.env.now_ms())

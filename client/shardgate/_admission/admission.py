@@ -5,7 +5,7 @@ from typing import Any, cast
 from shardgate_core.effects import Flow, attempt_all, run_all
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.shards import HotKey
-from shardgate_core.state import Charge
+from shardgate_core.state import Delta
 from shardgate_core.table import Table
 from shardgate_core.writes import debit_would_pass
 
@@ -52,7 +52,7 @@ class Admission:
             if held:
                 give_back = context.lanes.give_back_quietly
                 yield from attempt_all(
-                    [give_back(h.link.plan, h.receipts, self._deadline) for h in held]
+                    [give_back(h.link.spec, h.receipts, self._deadline) for h in held]
                 )
                 for holding in held:
                     holding.reading = holding.last_seen(context.env.now_ms())
@@ -64,7 +64,7 @@ class Admission:
         budget_seconds = context.settings.budget_seconds
         context.breaker.check()
         yield from context.turns.take(
-            request.ask, request.arrived, request.waits_until + budget_seconds
+            request.chain_key, request.arrived, request.waits_until + budget_seconds
         )
         if request.abandoned:
             raise CallerLeft
@@ -77,7 +77,7 @@ class Admission:
     def _admit(self) -> Flow[Chain]:
         context, request = self._context, self._request
         yield from self._take_turn()
-        chain = context.policies.fresh_chain(request.ask, context.env.now_ms())
+        chain = context.policies.fresh_chain(request.chain_key, context.env.now_ms())
         has_only_waited = False
         if chain is None or not chain.defines(request.demand):
             calls_before = request.trace.calls
@@ -112,7 +112,7 @@ class Admission:
         refusals = {
             holding: refusal
             for holding in owing
-            if (refusal := holding.view.refusal(holding.link.plan, holding.amounts, now_ms))
+            if (refusal := holding.view.refusal(holding.link.spec, holding.amounts, now_ms))
         }
         refusals |= self._unmetered_refusals(owing)
         if not refusals and len(owing) > 1:
@@ -133,17 +133,17 @@ class Admission:
         """The table's tokens include those that this process handed out under overload."""
         unmetered, refusals = self._context.unmetered, {}
         for holding in holdings:
-            if not unmetered.bears_on(holding.link.plan.key):
+            if not unmetered.bears_on(holding.link.spec.key):
                 continue
             now_ms, is_paid = self._context.env.now_ms(), bool(holding.receipts)
-            if is_paid or holding.view.trusted(holding.link.plan, now_ms):
+            if is_paid or holding.view.trusted(holding.link.spec, now_ms):
                 seen = holding.last_seen(now_ms)
                 if refusal := unmetered.refusal(seen, holding.amounts, is_paid=is_paid):
                     refusals[holding] = refusal
         return refusals
 
     def _holding(self, link: Link) -> Holding:
-        view = self._context.repository._view(link.plan)
+        view = self._context.repository._view(link.spec)
         return Holding(link, view, link.amounts(self._request.demand))
 
     def _resolve(self, chain: Chain | None) -> Flow[Chain]:
@@ -153,18 +153,18 @@ class Admission:
         guess = None if chain else self._guess()
         try:
             if chain is None:
-                flows: list[Flow[Any]] = [context.loader.resolve(table, request.ask)]
+                flows: list[Flow[Any]] = [context.loader.resolve(table, request.chain_key)]
                 flows += [self._debit_early(guess)] if guess else []
                 chain = cast(Chain, (yield from run_all(flows))[0])
             # A limit stored a moment ago may not have reached an eventually consistent read.
             unknown = not chain.defines(request.demand)
-            if unknown and not context.policies.was_read_consistently(request.ask):
-                chain = yield from context.loader.resolve(table, request.ask, afresh=True)
+            if unknown and not context.policies.was_read_consistently(request.chain_key):
+                chain = yield from context.loader.resolve(table, request.chain_key, afresh=True)
         finally:
             request.trace.calls += table.calls
         if guess:
             context.last_guess_held = _same_bucket(guess.link, chain.links[0])
-        elif not chain.links[0].plan.policy.has_entity_levels:
+        elif not chain.links[0].spec.policy.has_entity_levels:
             context.last_guess_held = True
         return chain
 
@@ -173,11 +173,11 @@ class Admission:
         if (
             not (context.settings.speculative_writes and context.last_guess_held)
             or context.settings.prepay_seconds
-            or context.loader.is_loading(Subject("entity", request.ask.entity_id))
-            or context.policies.is_known(request.ask.entity_id, context.env.now_ms())
+            or context.loader.is_loading(Subject("entity", request.chain_key.entity_id))
+            or context.policies.is_known(request.chain_key.entity_id, context.env.now_ms())
         ):
             return None
-        chain = context.policies.last_known_chain(request.ask)
+        chain = context.policies.last_known_chain(request.chain_key)
         if chain is None or chain.disabled or not chain.defines(request.demand):
             return None
         holdings = [self._holding(link) for link in chain.links]
@@ -187,14 +187,14 @@ class Admission:
     def _debit_early(self, holding: Holding) -> Flow[None]:
         """The fast path and no more. It admits nobody until the policy read confirms it."""
         link, trace = holding.link, self._request.trace
-        bucket = self._context.open_bucket(link.plan, self._deadline)
+        bucket = self._context.open_bucket(link.spec, self._deadline)
         shard, now_ms = bucket.repository.select_shard(bucket.view.count) or 0, bucket.now_ms()
-        charge = Charge(holding.amounts, counters_of(holding.amounts, link.counter_prefix))
+        delta = Delta(holding.amounts, counters_of(holding.amounts, link.counter_prefix))
         target, hint = bucket.target(shard, now_ms), bucket.view.last.get(shard)
-        if hint and not debit_would_pass(hint, target, charge, now_ms):
+        if hint and not debit_would_pass(hint, target, delta, now_ms):
             return
         try:
-            written = yield from bucket.debit_blind(target, charge, now_ms)
+            written = yield from bucket.debit_blind(target, delta, now_ms)
         except HotKey:
             return
         finally:
@@ -204,7 +204,7 @@ class Admission:
         elif written.applied:
             trace.took("fast")
             holding.receipts.append(written.receipt(holding.amounts, link.counter_prefix))
-            holding.reading = bucket.view.reading(link.plan, now_ms)
+            holding.reading = bucket.view.reading(link.spec, now_ms)
             self._early = holding
 
     def _use_early_debit(self, early: Holding) -> Flow[None]:
@@ -213,7 +213,7 @@ class Admission:
             self._holdings[0] = early
         else:
             lanes = self._context.lanes
-            yield from lanes.give_back_quietly(early.link.plan, early.receipts, self._deadline)
+            yield from lanes.give_back_quietly(early.link.spec, early.receipts, self._deadline)
 
     def _debit(self, holdings: list[Holding]) -> Flow[dict[Holding, Refusal]]:
         refusals, errors = {}, []
@@ -234,7 +234,7 @@ class Admission:
     def _debit_one(self, holding: Holding) -> Flow[Refusal | Exception | None]:
         link = holding.link
         order = Order(holding.amounts, link.counter_prefix, self._deadline, self._request.trace)
-        outcome = yield from self._context.lanes.debit(link.plan, order)
+        outcome = yield from self._context.lanes.debit(link.spec, order)
         if outcome is None:
             holding.receipts, holding.reading = order.receipts, order.reading
         return outcome
@@ -248,18 +248,18 @@ class Admission:
         return {h: r for h, r in zip(holdings, results, strict=True) if isinstance(r, Refusal)}
 
     def _inspect_one(self, holding: Holding) -> Flow[Refusal | None]:
-        bucket = self._context.open_bucket(holding.link.plan, self._deadline)
+        bucket = self._context.open_bucket(holding.link.spec, self._deadline)
         known, refusal = bucket.known(), None
         if not bucket.reading(known.values()).covering_shards(holding.amounts):
             family = yield from bucket.survey(known)
             yield from bucket.catch_up(family.values())
             self._request.trace.calls += bucket.table.calls
-            if bucket.plan.policy.disabled:
-                raise disabled_error(bucket.plan.key)
+            if bucket.spec.policy.disabled:
+                raise disabled_error(bucket.spec.key)
             refusal = bucket.judge(family, holding.amounts)
-        holding.reading = bucket.view.reading(bucket.plan, bucket.now_ms())
+        holding.reading = bucket.view.reading(bucket.spec, bucket.now_ms())
         return refusal
 
 
 def _same_bucket(a: Link, b: Link) -> bool:
-    return a.plan.policy.sizing.stamp == b.plan.policy.sizing.stamp
+    return a.spec.policy.sizing.stamp == b.spec.policy.sizing.stamp

@@ -7,7 +7,7 @@ from .._bucket.lanes import Lanes
 from .._bucket.repository import Repository
 from .._model.settings import Settings
 from .._policy.cache import PolicyCache, PolicyLoader
-from .._policy.plan import Plan
+from .._policy.spec import BucketSpec
 from .breaker import Breaker
 from .fallback import Fallback
 from .prepay import Prepay
@@ -40,5 +40,5 @@ class Context:
     def new_table(self) -> Table:
         return Table(self.env, self.new_deadline())
 
-    def open_bucket(self, plan: Plan, deadline: float) -> Bucket:
-        return Bucket(Table(self.env, deadline), plan, self.settings, self.repository, self.loader)
+    def open_bucket(self, spec: BucketSpec, deadline: float) -> Bucket:
+        return Bucket(Table(self.env, deadline), spec, self.settings, self.repository, self.loader)

@@ -13,7 +13,7 @@ from .._bucket.inspection import status_of
 from .._model.lru import Lru
 from .._model.settings import Settings
 from .._model.status import Status
-from .._policy.chain import Ask, Link
+from .._policy.chain import ChainKey, Link
 from . import adjustment
 from .admission import Admission
 from .context import Context
@@ -27,7 +27,7 @@ class Engine:
     def __init__(self, env: Environment, settings: Settings) -> None:
         self.context = Context(env, settings)
         self._waiting = WaitingRoom(self.context)
-        self._refused: Lru[Ask, Refused] = Lru()
+        self._refused: Lru[ChainKey, Refused] = Lru()
 
     def begin(self, request: Request, start: Callable[[Flow[Any]], None]) -> Grant | None:
         """On the caller's thread. Note the time, and answer if that needs no flow.
@@ -38,11 +38,11 @@ class Engine:
         request.arrived, request.answers_before = context.env.monotonic(), context.breaker.answers
         if request.wait_seconds:
             return None
-        if refused := self._refused.peek(request.ask):
+        if refused := self._refused.peek(request.chain_key):
             self._refuse_again(request, refused)
         if context.settings.prepay_seconds:
             request.grant = self._grant_prepaid(request, start)
-        if request.grant is None and context.turns.is_hopeless(request.ask):
+        if request.grant is None and context.turns.is_hopeless(request.chain_key):
             request.grant = self.answer_alone(request, OVERLOADED)
         return request.grant
 
@@ -55,7 +55,7 @@ class Engine:
                 request.grant = yield from Admission(self.context, request).run()
         except Refused as refused:
             if len(refused.holdings) == 1 and not (request.wait_seconds or request.trace.degraded):
-                self._refused.put(request.ask, replace(refused))  # without its traceback
+                self._refused.put(request.chain_key, replace(refused))  # without its traceback
             raise refused.public(refused.now_ms) from None
         if request.abandoned:
             yield Spawn(self.release_quietly(request.grant))
@@ -83,19 +83,19 @@ class Engine:
         with suppress(ShardgateError):  # the charge stands, which errs on the safe side
             yield from adjustment.release(self.context, grant)
 
-    def peek(self, ask: Ask, arrived: float) -> Flow[Status]:
+    def peek(self, chain_key: ChainKey, arrived: float) -> Flow[Status]:
         context = self.context
         table = Table(context.env, arrived + context.settings.budget_seconds)
         context.breaker.check()
-        yield from context.turns.take(ask, arrived, table.deadline)
-        chain = yield from context.loader.resolve(table, ask)
+        yield from context.turns.take(chain_key, arrived, table.deadline)
+        chain = yield from context.loader.resolve(table, chain_key)
 
         def read(link: Link) -> Flow[Status]:
-            bucket = context.open_bucket(link.plan, table.deadline)
+            bucket = context.open_bucket(link.spec, table.deadline)
             family = yield from bucket.survey()
             yield from bucket.catch_up(family.values())
             return status_of(
-                bucket.plan, family, bucket.now_ms(), disabled=bucket.plan.policy.disabled
+                bucket.spec, family, bucket.now_ms(), disabled=bucket.spec.policy.disabled
             )
 
         own, *others = yield from run_all([read(link) for link in chain.links])
@@ -118,13 +118,13 @@ class Engine:
     def _refuse_again(self, request: Request, refused: Refused) -> None:
         """A short cut for a flood: the rejection cache's last answer, if it would give it again."""
         context, holding = self.context, refused.slowest
-        plan, now_ms = holding.link.plan, context.env.now_ms()
-        chain = context.policies.fresh_chain(request.ask, now_ms)
+        spec, now_ms = holding.link.spec, context.env.now_ms()
+        chain = context.policies.fresh_chain(request.chain_key, now_ms)
         if (
             chain is not None
             and chain.links[0] is holding.link
-            and request.demand.get(plan.key.resource) == holding.amounts
-            and holding.view.last_refusal(plan, holding.amounts, now_ms) is refused.refusal
+            and request.demand.get(spec.key.resource) == holding.amounts
+            and holding.view.last_refusal(spec, holding.amounts, now_ms) is refused.refusal
             and not context.breaker.is_open()
         ):
             raise refused.public(now_ms)
@@ -133,15 +133,15 @@ class Engine:
         """Only if blocks cover every bucket, and nothing else about the request needs judging."""
         context = self.context
         now_ms = context.env.now_ms()
-        chain = context.policies.fresh_chain(request.ask, now_ms)
+        chain = context.policies.fresh_chain(request.chain_key, now_ms)
         if chain is None or chain.disabled or not chain.defines(request.demand):
             return None
         holdings = [
-            Holding(link, context.repository._peek(link.plan), link.amounts(request.demand))
+            Holding(link, context.repository._peek(link.spec), link.amounts(request.demand))
             for link in chain.links
         ]
         for holding in holdings:
-            if too_large(holding) or context.unmetered.bears_on(holding.link.plan.key):
+            if too_large(holding) or context.unmetered.bears_on(holding.link.spec.key):
                 return None
         owing = [holding for holding in holdings if holding.amounts]
         if context.breaker.is_open() or not context.prepay.cover_all(owing, now_ms):

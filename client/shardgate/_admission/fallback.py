@@ -84,14 +84,14 @@ class Fallback:
         """What was last known still refuses what it would have refused."""
         # Naming a resource or a limit that is new here must be no way round the known ones.
         in_part = self._mode == "allow" and not is_outage
-        chain: Chain | None = self._policies.last_known_chain(request.ask, in_part=in_part)
+        chain: Chain | None = self._policies.last_known_chain(request.chain_key, in_part=in_part)
         if chain is None:
             return []
         chain.check_enabled()
         if not (in_part or chain.defines(request.demand)):
             return []
         holdings = [
-            Holding(link, self._repository._peek(link.plan), link.amounts(request.demand))
+            Holding(link, self._repository._peek(link.spec), link.amounts(request.demand))
             for link in chain.links
         ]
         check_sizes(holdings)

@@ -167,7 +167,7 @@ class Prepay:
         ordered_ms, deadline = env.now_ms(), env.monotonic() + self._settings.prepay_seconds
         order.counter_prefix = link.counter_prefix
         purse.is_ordering = True
-        outcome = yield from self._lanes.debit(link.plan, order)
+        outcome = yield from self._lanes.debit(link.spec, order)
         purse.is_ordering = False
         if outcome is not None:
             purse.requests, purse.demand = 0, {}
@@ -185,5 +185,5 @@ class Prepay:
         left, _ = block.left.update(lambda _: {})
         deadline = self._env.monotonic() + self._settings.budget_seconds
         rest = block.receipt._replace(amounts=left)
-        yield from self._lanes.give_back_quietly(link.plan, [rest], deadline)
+        yield from self._lanes.give_back_quietly(link.spec, [rest], deadline)
         self._open_blocks.pop(block).set(None)

@@ -40,7 +40,7 @@ def refused(
     slowest = max(refusals, key=lambda holding: refusals[holding].admits_at_ms)
     refusal = refusals[slowest]
     if refusal.admits_at_ms == NEVER_MS:
-        key = slowest.link.plan.key
+        key = slowest.link.spec.key
         return too_large(slowest) or RequestTooLarge(
             f"the limits of {key.entity_id!r} on {key.resource!r} will never cover this request"
         )
@@ -49,17 +49,17 @@ def refused(
 
 def check_sizes(holdings: Sequence[Holding]) -> None:
     for holding in holdings:
-        if not holding.link.plan.policy.topped_up and (error := too_large(holding)):
+        if not holding.link.spec.policy.topped_up and (error := too_large(holding)):
             raise error
 
 
 def too_large(holding: Holding) -> RequestTooLarge | None:
-    plan, amounts = holding.link.plan, holding.amounts
-    for name, capacity in plan.policy.largest.items():
+    spec, amounts = holding.link.spec, holding.amounts
+    for name, capacity in spec.policy.largest.items():
         if amounts.get(name, 0) > capacity:
             return RequestTooLarge(
                 f"{from_milli(amounts[name])} is above the whole capacity of {name!r} for "
-                f"{plan.key.entity_id!r} on {plan.key.resource!r}, which is {from_milli(capacity)}"
+                f"{spec.key.entity_id!r} on {spec.key.resource!r}, which is {from_milli(capacity)}"
             )
     return None
 

@@ -13,7 +13,7 @@ from .._bucket.reading import Reading, Refusal
 from .._bucket.repository import View
 from .._model.limit import Limit, check_limits
 from .._model.validation import check_amounts, check_entity_id, check_number, check_resource
-from .._policy.chain import Ask, Chain, Demand, Link
+from .._policy.chain import Chain, ChainKey, Demand, Link
 
 MAX_RESOURCES: Final = 16
 _LONGEST_WAIT_SECONDS: Final = 86_400
@@ -49,7 +49,7 @@ class Holding:
         return sum_amounts([self.inherited, *(receipt.amounts for receipt in self.receipts)])
 
     def last_seen(self, now_ms: int) -> Reading:
-        return self.view.reading(self.link.plan, now_ms)
+        return self.view.reading(self.link.spec, now_ms)
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class Grant:
 
 @dataclass(slots=True)
 class Request:
-    ask: Ask
+    chain_key: ChainKey
     demand: Demand
     wait_seconds: float
     arrived: float = 0  # on the monotonic clock
@@ -82,8 +82,10 @@ class Request:
         return self.arrived + self.wait_seconds
 
 
-def make_ask(entity_id: str, resources: tuple[str, ...], limits: Iterable[Limit] | None) -> Ask:
-    return Ask(
+def make_chain_key(
+    entity_id: str, resources: tuple[str, ...], limits: Iterable[Limit] | None
+) -> ChainKey:
+    return ChainKey(
         check_entity_id(entity_id), resources, () if limits is None else check_limits(limits)
     )
 
@@ -110,4 +112,4 @@ def make_request(
             )
     if wait or type(wait) is not int:
         wait = check_number("wait", wait, most=_LONGEST_WAIT_SECONDS)
-    return Request(make_ask(entity_id, tuple(demand), limits), demand, wait)
+    return Request(make_chain_key(entity_id, tuple(demand), limits), demand, wait)

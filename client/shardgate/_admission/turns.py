@@ -15,7 +15,7 @@ from typing import Final
 from shardgate_core.effects import Flow, HasRoom, Signal, Spawn, Wait, WaitForRoom
 from shardgate_core.errors import RateLimiterUnavailable
 
-from .._policy.chain import Ask
+from .._policy.chain import ChainKey
 
 OVERLOADED: Final = "this process is overloaded: no turn for the request in time"
 
@@ -39,17 +39,17 @@ _LAST_CHANCE_FRACTION: Final = 0.1
 
 @dataclass(eq=False, slots=True)
 class _Turn:
-    ask: Ask
+    chain_key: ChainKey
     deadline: float  # the latest of its requests'
     called: Signal[None] = field(default_factory=Signal)
 
 
 @dataclass(slots=True)
 class _Line:
-    """One entity's turns, oldest first, and for each ask the one that others may still join."""
+    """One entity's turns, oldest first, and for each chain the one that others may still join."""
 
     turns: OrderedDict[_Turn, None] = field(default_factory=OrderedDict)
-    joinable: dict[Ask, _Turn] = field(default_factory=dict)
+    joinable: dict[ChainKey, _Turn] = field(default_factory=dict)
 
 
 class Turns:
@@ -63,17 +63,17 @@ class Turns:
         self._begun_at = deque([0.0], maxlen=_TURNS_TIMED)  # never empty
         self._usual_seconds = 0.0
 
-    def is_hopeless(self, ask: Ask) -> bool:
+    def is_hopeless(self, chain_key: ChainKey) -> bool:
         """Whether a request made now would get no turn within its budget. Safe on any thread."""
         if not self._lines:
             return False
-        line = self._lines.get(ask.entity_id)
+        line = self._lines.get(chain_key.entity_id)
         if line and self._request_count > _MOST_REQUESTS_PER_SECOND * self._budget_seconds:
             return True
         now = self._monotonic()
         if now - self._queued_since < _SETTLING_FRACTION * self._budget_seconds:
             return False
-        if line and ask in line.joinable:
+        if line and chain_key in line.joinable:
             return False
         rounds = 1 + len(line.turns) if line else 1
         turns_ahead = min(self._turn_count, rounds * len(self._lines))
@@ -83,12 +83,12 @@ class Turns:
             _FEWEST_TURNS_PER_SECOND * self._budget_seconds,
         )
 
-    def take(self, ask: Ask, arrived: float, deadline: float) -> Flow[None]:
+    def take(self, chain_key: ChainKey, arrived: float, deadline: float) -> Flow[None]:
         """Return when the request may begin. Raise if it could no longer finish by `deadline`."""
         is_prompt = self._monotonic() - arrived < _PROMPT_SECONDS
         if is_prompt and not self._lines and (yield HasRoom()):
             return
-        turn = self._join(ask, deadline)
+        turn = self._join(chain_key, deadline)
         if not self._is_calling:
             self._is_calling = True
             yield Spawn(self._call_turns())
@@ -115,28 +115,30 @@ class Turns:
             margin_seconds = min(margin_seconds, _LAST_CHANCE_FRACTION * self._budget_seconds)
         return deadline - now > margin_seconds
 
-    def _join(self, ask: Ask, deadline: float) -> _Turn:
+    def _join(self, chain_key: ChainKey, deadline: float) -> _Turn:
         if not self._lines:
             self._queued_since = self._monotonic()
             self._begun_at = deque([self._queued_since], maxlen=_TURNS_TIMED)
         self._newest_deadline = deadline
-        line = self._lines.get(ask.entity_id) or self._lines.setdefault(ask.entity_id, _Line())
-        turn = line.joinable.get(ask)
+        line = self._lines.get(chain_key.entity_id) or self._lines.setdefault(
+            chain_key.entity_id, _Line()
+        )
+        turn = line.joinable.get(chain_key)
         if turn is None or len(turn.called.waiters) >= _MOST_REQUESTS_PER_TURN:
-            turn = line.joinable[ask] = _Turn(ask, deadline)
+            turn = line.joinable[chain_key] = _Turn(chain_key, deadline)
             line.turns[turn] = None
             self._turn_count += 1
         turn.deadline = max(turn.deadline, deadline)
         return turn
 
     def _remove(self, turn: _Turn) -> None:
-        line = self._lines[turn.ask.entity_id]
+        line = self._lines[turn.chain_key.entity_id]
         del line.turns[turn]
         self._turn_count -= 1
-        if line.joinable.get(turn.ask) is turn:
-            del line.joinable[turn.ask]
+        if line.joinable.get(turn.chain_key) is turn:
+            del line.joinable[turn.chain_key]
         if not line.turns:
-            del self._lines[turn.ask.entity_id]
+            del self._lines[turn.chain_key.entity_id]
 
     def _call_turns(self) -> Flow[None]:
         while self._lines:

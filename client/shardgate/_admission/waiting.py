@@ -137,20 +137,20 @@ class WaitingRoom:
 
     def _join_existing_line(self, waiter: _Waiter) -> None:
         context, request = self._context, waiter.request
-        chain = context.policies.last_known_chain(request.ask) if self._lines else None
+        chain = context.policies.last_known_chain(request.chain_key) if self._lines else None
         holdings = [
-            Holding(link, context.repository._view(link.plan), link.amounts(request.demand))
+            Holding(link, context.repository._view(link.spec), link.amounts(request.demand))
             for link in (chain.links if chain else ())
         ]
         for holding in holdings:
-            line = self._lines.get(holding.link.plan.key)
+            line = self._lines.get(holding.link.spec.key)
             if line and holding.amounts.keys() & line.waiters[0].amounts.keys():
                 waiter.holdings = holdings
                 self._enter(waiter, line, holding.amounts)
                 return
 
     def _join(self, waiter: _Waiter, refused: Refused) -> _Line:
-        key, reading = refused.slowest.link.plan.key, refused.refusal.reading
+        key, reading = refused.slowest.link.spec.key, refused.refusal.reading
         if line := self._lines.get(key):
             line.note(reading)
         else:

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from shardgate_core import shards, transitions, writes
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.shards import Family, Written
-from shardgate_core.state import NO_CHARGE, Amounts, BucketState, Charge
+from shardgate_core.state import NO_DELTA, Amounts, BucketState, Delta
 from shardgate_core.table import Table
 
 from .._model.settings import Settings
 from .._policy.cache import PolicyLoader
-from .._policy.plan import Plan
+from .._policy.spec import BucketSpec
 from .orders import Debited, terms_of
 from .reading import Reading, Refusal
 from .repository import Repository
@@ -20,16 +20,16 @@ class Bucket:
     def __init__(
         self,
         table: Table,
-        plan: Plan,
+        spec: BucketSpec,
         settings: Settings,
         repository: Repository,
         loader: PolicyLoader,
     ) -> None:
         self.table = table
-        self.plan = plan
+        self.spec = spec
         self.settings = settings
         self.repository = repository
-        self.view = repository._view(plan)
+        self.view = repository._view(spec)
         self.now_ms = table.env.now_ms
         self._loader = loader
         self._seen: Family = {}
@@ -46,34 +46,34 @@ class Bucket:
             for shard, state in self._seen.items()
             if state.family == self.view.family and not state.held
         }
-        return own | self.view.trusted(self.plan, self.now_ms())
+        return own | self.view.trusted(self.spec, self.now_ms())
 
     def forget_seen(self) -> None:
         self._seen.clear()
 
     def reading(self, states: Iterable[BucketState]) -> Reading:
-        return Reading(self.plan.key, self.plan.policy.sizing, tuple(states), self.now_ms())
+        return Reading(self.spec.key, self.spec.policy.sizing, tuple(states), self.now_ms())
 
     def judge(self, family: Family, amounts: Amounts) -> Refusal | None:
-        return self.view.judge(self.plan, family.values(), amounts, self.now_ms())
+        return self.view.judge(self.spec, family.values(), amounts, self.now_ms())
 
     def advance(self, state: BucketState, now_ms: int) -> BucketState:
-        after = transitions.advance(state, self.plan.policy.sizing, now_ms)
+        after = transitions.advance(state, self.spec.policy.sizing, now_ms)
         return after._replace(wcu_per_second=self.settings.wcu_per_second)
 
     def unused(self) -> BucketState:
-        sizing, wcu_per_second = self.plan.policy.sizing, self.settings.wcu_per_second
-        return transitions.first_shard(self.plan.key, sizing, self.now_ms(), wcu_per_second)
+        sizing, wcu_per_second = self.spec.policy.sizing, self.settings.wcu_per_second
+        return transitions.first_shard(self.spec.key, sizing, self.now_ms(), wcu_per_second)
 
     def is_behind(self, state: BucketState) -> bool:
         """Whether the shard was sized for a newer policy, which this one must not undo."""
-        return self.plan.is_older_than(state) and state.stamp not in self._checked_stamps
+        return self.spec.is_older_than(state) and state.stamp not in self._checked_stamps
 
     def catch_up(self, states: Iterable[BucketState]) -> Flow[bool]:
         """Read the policy again if any image shows a newer one. True if it did."""
         newer = {state.stamp for state in states if self.is_behind(state)}
         if newer:
-            self.plan = yield from self._loader.replan(self.table, self.plan)
+            self.spec = yield from self._loader.reload_spec(self.table, self.spec)
             # A stamp that is newer still is of a policy that was removed by hand.
             self._checked_stamps |= newer
         return bool(newer)
@@ -81,14 +81,14 @@ class Bucket:
     def resolve(self, shard: int, state: BucketState | None) -> Flow[BucketState]:
         """Turn what was found at `shard` into a live image, which may be yet to be stored."""
         if shard and (state is None or state.family != self.view.family):
-            state = yield from shards.locate(self.table, self.plan.key, shard)
+            state = yield from shards.locate(self.table, self.spec.key, shard)
         state = state or self.unused()
         self.note(state, is_alive=True)
         return state
 
     def survey(self, known: Family | None = None) -> Flow[Family]:
         """Every shard, reading all but the `known`. A bucket that has no item yet is full."""
-        found = yield from shards.read_family(self.table, self.plan.key, self.view.count, known)
+        found = yield from shards.read_family(self.table, self.spec.key, self.view.count, known)
         family = found or {0: self.unused()}
         for shard, state in family.items():
             if state is not (known or {}).get(shard):
@@ -96,14 +96,14 @@ class Bucket:
         return family
 
     def target(self, shard: int, now_ms: int) -> writes.Target:
-        sizing = self.plan.policy.sizing
+        sizing = self.spec.policy.sizing
         rules, wcu_per_second = sizing.rules_at(now_ms), self.settings.wcu_per_second
         return writes.Target(
-            self.plan.key, shard, self.view.family, sizing.stamp, rules, wcu_per_second
+            self.spec.key, shard, self.view.family, sizing.stamp, rules, wcu_per_second
         )
 
-    def debit_blind(self, target: writes.Target, charge: Charge, now_ms: int) -> Flow[Debited]:
-        write = writes.debit(target, charge, now_ms, shards.new_write_id(self.table))
+    def debit_blind(self, target: writes.Target, delta: Delta, now_ms: int) -> Flow[Debited]:
+        write = writes.debit(target, delta, now_ms, shards.new_write_id(self.table))
         applied, state, _ = yield from self._noted(shards.send(self.table, write, raise_hot=True))
         if state is None or not applied:
             return Debited(state, None)
@@ -115,18 +115,18 @@ class Bucket:
         rates = {r.name for r in target.rules if not r.is_quota and state.stamp == target.stamp}
         return Debited(state, {name: state.term(name) for name in rates})
 
-    def debit(self, before: BucketState, after: BucketState, charge: Charge) -> Flow[Debited]:
+    def debit(self, before: BucketState, after: BucketState, delta: Delta) -> Flow[Debited]:
         """Debit a shard whose image is `before`: blind if that will do, else with a refill."""
         now_ms = after.refilled_ms
         target = self.target(before.shard, now_ms)
-        if writes.debit_would_pass(before, target, charge, now_ms):
-            return (yield from self.debit_blind(target, charge, now_ms))
+        if writes.debit_would_pass(before, target, delta, now_ms):
+            return (yield from self.debit_blind(target, delta, now_ms))
         if after.unopened_quotas:
             ends_ms = yield from self._period_ends(after)
             if ends_ms is None:
                 return Debited(before, None)
             after = transitions.open_quotas(after, ends_ms)
-        store = shards.store(self.table, before, after, charge, raise_hot=True)
+        store = shards.store(self.table, before, after, delta, raise_hot=True)
         applied, state, _ = yield from self._noted(store)
         if state is None or not applied:
             return Debited(state, None)
@@ -144,9 +144,9 @@ class Bucket:
         while True:
             states = list((yield from self.survey()).values())
             yield from self.catch_up(states)
-            if self.plan.policy.disabled:
+            if self.spec.policy.disabled:
                 return
-            now_ms, sizing = self.now_ms(), self.plan.policy.sizing
+            now_ms, sizing = self.now_ms(), self.spec.policy.sizing
             unready = [
                 state
                 for state in states
@@ -160,7 +160,7 @@ class Bucket:
             changes = [
                 (
                     "Update",
-                    writes.rewrite(old, new, NO_CHARGE, shards.new_write_id(self.table)).params,
+                    writes.rewrite(old, new, NO_DELTA, shards.new_write_id(self.table)).params,
                 )
                 for old, same, new in zip(
                     states, advanced, transitions.pool_debts(advanced), strict=True

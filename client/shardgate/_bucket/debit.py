@@ -13,7 +13,7 @@ from .._model.events import Route
 from .._policy.chain import disabled_error
 from .bucket import Bucket
 from .gather import gather
-from .orders import Debited, Order, Receipt, charge_of, less
+from .orders import Debited, Order, Receipt, delta_of, less
 from .reading import Refusal
 
 _OTHER_SHARDS_TRIED: Final = 2
@@ -43,17 +43,17 @@ class Debit:
 
     def _pending(self) -> list[Order]:
         pending = [order for order in self._orders if not (order.done.is_set or order.abandoned)]
-        plan = self._bucket.plan
-        if plan.policy.disabled:
+        spec = self._bucket.spec
+        if spec.policy.disabled:
             for order in pending:
                 if not order.forced:
-                    self._finish(order, disabled_error(plan.key))
+                    self._finish(order, disabled_error(spec.key))
             return [order for order in pending if order.forced]
         return pending
 
     def _finish(self, order: Order, outcome: Refusal | Exception | None) -> None:
         bucket = self._bucket
-        order.reading = bucket.view.reading(bucket.plan, bucket.now_ms())
+        order.reading = bucket.view.reading(bucket.spec, bucket.now_ms())
         order.trace.calls += bucket.table.calls
         order.trace.took(self._route)
         order.done.set(outcome)
@@ -86,7 +86,7 @@ class Debit:
         bucket = self._bucket
         now_ms = bucket.now_ms()
         for order in self._pending():
-            if not order.forced and (no := bucket.view.refusal(bucket.plan, order.amounts, now_ms)):
+            if not order.forced and (no := bucket.view.refusal(bucket.spec, order.amounts, now_ms)):
                 self._finish(order, no)
         return self._pending()
 
@@ -100,22 +100,22 @@ class Debit:
     def _use_shard(self, shard: int) -> Flow[None]:
         """Write blind, unless the last image seen says that it would fail: a read costs less."""
         bucket, orders = self._bucket, self._pending()
-        now_ms, charge = bucket.now_ms(), charge_of(orders)
+        now_ms, delta = bucket.now_ms(), delta_of(orders)
         target, hint = bucket.target(shard, now_ms), bucket.view.last.get(shard)
         if hint is not None and not hint.is_stored and not shard:
             found = BUCKET_MISSING  # creating shard 0 is safe even if that is no longer so
         elif bucket.settings.speculative_writes and (
             hint is None
             or not hint.is_stored
-            or writes.debit_would_pass(hint, target, charge, now_ms)
+            or writes.debit_would_pass(hint, target, delta, now_ms)
         ):
             self._route = "fast" if self._route == "local" else "slow"
-            written = yield from bucket.debit_blind(target, charge, now_ms)
+            written = yield from bucket.debit_blind(target, delta, now_ms)
             if written.applied:
                 return self._grant(orders, written)
             found = written.state
         else:
-            found = yield from shards.read_one(bucket.table, bucket.plan.key, shard)
+            found = yield from shards.read_one(bucket.table, bucket.spec.key, shard)
         self._route = "slow"
         return (yield from self._continue_from(shard, found))
 
@@ -132,14 +132,14 @@ class Debit:
                 return
             now_ms = bucket.now_ms()
             after = bucket.advance(state, now_ms)
-            if after.held and not bucket.plan.policy.disabled:
+            if after.held and not bucket.spec.policy.disabled:
                 yield from bucket.pool_debts()
-                found = yield from shards.read_one(bucket.table, bucket.plan.key, shard)
+                found = yield from shards.read_one(bucket.table, bucket.spec.key, shard)
                 continue
             chosen = _fitting(after, pending)
             if not chosen:
                 if state.is_stored and not transitions.is_current(
-                    state, bucket.plan.policy.sizing, now_ms
+                    state, bucket.spec.policy.sizing, now_ms
                 ):
                     yield from bucket.store(state, after)  # or the retry time would not hold
                 return
@@ -149,9 +149,9 @@ class Debit:
                 if root is not None and root.split_off and root.shard_count > state.shard_count:
                     shard, found = root.newest_child, transitions.child_of(root)
                 continue
-            charge = charge_of(chosen)
-            after = transitions.leave_room(state, after, refund_room, charge.tokens)
-            written = yield from bucket.debit(state, after, charge)
+            delta = delta_of(chosen)
+            after = transitions.leave_room(state, after, refund_room, delta.tokens)
+            written = yield from bucket.debit(state, after, delta)
             if written.applied:
                 return self._grant(chosen, written)
             found = written.state
@@ -164,12 +164,12 @@ class Debit:
         if observed == MAX_SHARD_COUNT or not orders:
             return None
         root = hot if hot and not hot.shard else None
-        root = root or (yield from shards.read_one(bucket.table, bucket.plan.key, 0))
+        root = root or (yield from shards.read_one(bucket.table, bucket.spec.key, 0))
         if root is None:
             return None
         bucket.note(root)
         requests = sum(order.requests for order in orders)
-        typical = {name: total // requests for name, total in charge_of(orders).tokens.items()}
+        typical = {name: total // requests for name, total in delta_of(orders).tokens.items()}
         written = yield from shards.double(bucket.table, root, observed, typical, raise_hot=True)
         if written.state is not None:
             bucket.note(written.state)

@@ -6,7 +6,7 @@ from typing import Final
 from shardgate_core.arithmetic import balances, covers
 from shardgate_core.effects import Flow, attempt_all
 from shardgate_core.shards import HotKey
-from shardgate_core.state import Amounts, BucketState, Charge
+from shardgate_core.state import Amounts, BucketState, Delta
 
 from .bucket import Bucket
 from .orders import Order, Receipt, counters_of, less, sum_amounts
@@ -70,7 +70,7 @@ def _plan_takes(bucket: Bucket, wanted: Amounts, order: Order) -> Flow[list[Flow
         return []
     now_ms = bucket.now_ms()
     advanced = [bucket.advance(state, now_ms) for state in family.values()]
-    if any(state.held for state in advanced) and not bucket.plan.policy.disabled:
+    if any(state.held for state in advanced) and not bucket.spec.policy.disabled:
         yield from bucket.pool_debts()
         return []
     parts = _allocate(advanced, wanted, order.forced)
@@ -78,14 +78,14 @@ def _plan_takes(bucket: Bucket, wanted: Amounts, order: Order) -> Flow[list[Flow
 
 
 def _take(bucket: Bucket, state: BucketState, part: Amounts, order: Order) -> Flow[Receipt | None]:
-    charge, plan = Charge(part, counters_of(part, order.counter_prefix)), bucket.plan
-    while bucket.plan is plan and not bucket.is_behind(state):
+    delta, spec = Delta(part, counters_of(part, order.counter_prefix)), bucket.spec
+    while bucket.spec is spec and not bucket.is_behind(state):
         after = bucket.advance(state, bucket.now_ms())
         if not order.forced and (
             after.held or not covers(balances(after, after.refilled_ms), part)
         ):
             break
-        written = yield from bucket.debit(state, after, charge)
+        written = yield from bucket.debit(state, after, delta)
         if written.state is None or written.state.family != (state.family or written.state.family):
             break
         if written.applied:

@@ -7,20 +7,20 @@ from shardgate_core.transitions import first_shard
 
 from .._model.status import ShardStatus, Status
 from .._model.validation import from_milli
-from .._policy.plan import Plan
+from .._policy.spec import BucketSpec
 from .orders import sum_amounts
 from .reading import Reading
 
 
-def status_of(plan: Plan, family: Family, now_ms: int, *, disabled: bool) -> Status:
-    sizing = plan.sizing_as_stored(family.get(0))
+def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) -> Status:
+    sizing = spec.sizing_as_stored(family.get(0))
     states = [family[shard] for shard in sorted(family)]
     reading = Reading(
-        plan.key, sizing, states or [first_shard(plan.key, sizing, now_ms, 0)], now_ms
+        spec.key, sizing, states or [first_shard(spec.key, sizing, now_ms, 0)], now_ms
     )
     return Status(
-        entity_id=plan.key.entity_id,
-        resource=plan.key.resource,
+        entity_id=spec.key.entity_id,
+        resource=spec.key.resource,
         shard_count=reading.states[0].shard_count,
         statuses=tuple(reading.statuses()),
         shards=tuple(_shard_status(s, now_ms) for s in reading.projected(now_ms) if s.is_stored),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
 from shardgate_core.effects import Signal
-from shardgate_core.state import Amounts, BucketState, Charge, Term
+from shardgate_core.state import Amounts, BucketState, Delta, Term
 
 from .._model.events import Route
 from .reading import Reading, Refusal
@@ -90,7 +90,7 @@ def counters_of(amounts: Amounts, counter_prefix: str) -> dict[str, int]:
     return {counter_prefix + name: amount for name, amount in amounts.items() if amount}
 
 
-def charge_of(orders: Iterable[Order]) -> Charge:
+def delta_of(orders: Iterable[Order]) -> Delta:
     tokens: dict[str, int] = {}
     counters: dict[str, int] = {}
     for order in orders:
@@ -99,7 +99,7 @@ def charge_of(orders: Iterable[Order]) -> Charge:
             if amount:
                 counter = order.counter_prefix + name
                 counters[counter] = counters.get(counter, 0) + amount
-    return Charge(tokens, counters)
+    return Delta(tokens, counters)
 
 
 def carve(receipts: list[Receipt], amounts: Amounts) -> list[Receipt]:

@@ -8,7 +8,7 @@ import logging
 
 from shardgate_core import shards, writes
 from shardgate_core.effects import Flow, run_all
-from shardgate_core.state import Amounts, BucketState, Charge
+from shardgate_core.state import Amounts, BucketState, Delta
 
 from .bucket import Bucket
 from .orders import Receipt, counters_of, less, sum_amounts, terms_of
@@ -73,8 +73,8 @@ def _credit(
             continue
         if not tokens and not counters:
             return state, {}
-        charge, slots = Charge(tokens, counters), _slots_to_relieve(state, wanted)
-        write = writes.refund(state, charge, slots, bucket.now_ms(), shards.new_write_id(table))
+        delta, slots = Delta(tokens, counters), _slots_to_relieve(state, wanted)
+        write = writes.refund(state, delta, slots, bucket.now_ms(), shards.new_write_id(table))
         written = yield from shards.send(table, write)
         state, is_fresh = written.state, True
         if state is not None:

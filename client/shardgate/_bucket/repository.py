@@ -14,7 +14,7 @@ from shardgate_core.state import Amounts, BucketState
 from shardgate_core.transitions import is_current
 
 from .._model.lru import Lru
-from .._policy.plan import Plan
+from .._policy.spec import BucketSpec
 from .reading import Reading, Refusal
 
 _CONTENTION_MEMORY_MS: Final = 5000
@@ -50,30 +50,30 @@ class View:
         self.count = max(self.count, state.shard_count)
         self._refused = None
 
-    def trusted(self, plan: Plan, now_ms: int) -> dict[int, BucketState]:
+    def trusted(self, spec: BucketSpec, now_ms: int) -> dict[int, BucketState]:
         """The images that are young enough, and of the policy and period in force, to refuse by."""
         return {
             shard: state
             for shard, state in self.last.items()
             if 0 <= now_ms - self._seen_ms[shard] < self._ttl_ms
-            and is_current(state, plan.policy.sizing, now_ms)
+            and is_current(state, spec.policy.sizing, now_ms)
             and not state.held
         }
 
-    def reading(self, plan: Plan, now_ms: int) -> Reading:
+    def reading(self, spec: BucketSpec, now_ms: int) -> Reading:
         """From images of any age: an estimate. Safe on any thread."""
-        return Reading(plan.key, plan.policy.sizing, tuple(self.last.values()), now_ms)
+        return Reading(spec.key, spec.policy.sizing, tuple(self.last.values()), now_ms)
 
-    def refusal(self, plan: Plan, amounts: Amounts, now_ms: int) -> Refusal | None:
+    def refusal(self, spec: BucketSpec, amounts: Amounts, now_ms: int) -> Refusal | None:
         """A refusal that needs no call: every shard is known, and they cannot cover `amounts`."""
-        if again := self.last_refusal(plan, amounts, now_ms):
+        if again := self.last_refusal(spec, amounts, now_ms):
             return again
         if not self.looks_short(amounts):
             return None
-        family, unread = shards.assemble(self.trusted(plan, now_ms))
+        family, unread = shards.assemble(self.trusted(spec, now_ms))
         if unread:
             return None
-        found = self.judge(plan, family.values(), amounts, now_ms)
+        found = self.judge(spec, family.values(), amounts, now_ms)
         if found:
             ends_ms = (
                 min(self._seen_ms[i] + self._ttl_ms, s.boundary_ms) for i, s in family.items()
@@ -81,20 +81,20 @@ class View:
             self._refused = amounts, found, min(found.admits_at_ms, *ends_ms)
         return found
 
-    def last_refusal(self, plan: Plan, amounts: Amounts, now_ms: int) -> Refusal | None:
+    def last_refusal(self, spec: BucketSpec, amounts: Amounts, now_ms: int) -> Refusal | None:
         """What `refusal` last gave, if it would give it again. Safe on any thread."""
         if refused := self._refused:
             refused_amounts, refusal, until_ms = refused
             reading = refusal.reading
-            same = refused_amounts == amounts and reading.sizing is plan.policy.sizing
+            same = refused_amounts == amounts and reading.sizing is spec.policy.sizing
             if same and reading.now_ms <= now_ms < until_ms:
                 return refusal
         return None
 
     def judge(
-        self, plan: Plan, family: Collection[BucketState], amounts: Amounts, now_ms: int
+        self, spec: BucketSpec, family: Collection[BucketState], amounts: Amounts, now_ms: int
     ) -> Refusal | None:
-        reading = Reading(plan.key, plan.policy.sizing, tuple(family), now_ms)
+        reading = Reading(spec.key, spec.policy.sizing, tuple(family), now_ms)
         since_ms = self._contended_ms
         contended = since_ms is not None and 0 <= now_ms - since_ms < _CONTENTION_MEMORY_MS
         admits_at_ms = reading.admits_at_ms(amounts, contended=contended)
@@ -138,10 +138,10 @@ class Repository:
         candidates = [shard for shard in range(shard_count) if shard not in short]
         return self._rng.choice(candidates) if candidates else None
 
-    def _view(self, plan: Plan) -> View:
-        cache, key = self._rejection_cache, (plan.key, plan.deletions)
+    def _view(self, spec: BucketSpec) -> View:
+        cache, key = self._rejection_cache, (spec.key, spec.deletions)
         return cache.get(key) or cache.put(key, View(self._ttl_ms))
 
-    def _peek(self, plan: Plan) -> View:
+    def _peek(self, spec: BucketSpec) -> View:
         """As `_view`, on any thread, and without pushing another bucket out."""
-        return self._rejection_cache.peek((plan.key, plan.deletions)) or View(self._ttl_ms)
+        return self._rejection_cache.peek((spec.key, spec.deletions)) or View(self._ttl_ms)

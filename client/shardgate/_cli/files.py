@@ -11,7 +11,7 @@ from .. import Entity
 from ..limits_file import exporting
 from ..limits_file.applying import apply_changes
 from ..limits_file.limit_form import write_limit
-from ..limits_file.planning import Change, EntityChange, Plan, make_plan
+from ..limits_file.planning import Change, Diff, EntityChange, make_diff
 from ..limits_file.reading import read_file
 from . import output
 from .options import ExitCode, Options, Yes, options_of
@@ -61,9 +61,9 @@ def export(context: typer.Context) -> None:
         print(exporting.to_yaml(file, sys.stdout.encoding), end="")
 
 
-def _plan(options: Options, file: Path, prune: bool) -> Plan:
+def _plan(options: Options, file: Path, prune: bool) -> Diff:
     wanted = read_file(file)
-    found = make_plan(options.admin, wanted, prune=prune)
+    found = make_diff(options.admin, wanted, prune=prune)
     if not options.as_json:
         output.say_all(line for change in found.changes for line in _lines(change))
     if found.unlisted:

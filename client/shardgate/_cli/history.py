@@ -9,7 +9,7 @@ import typer
 from .. import AuditEntry
 from .._model.limit import limit_from_json
 from .._model.periods import check_zone, first_use_seconds
-from .._model.usage import Dimension, Window
+from .._model.usage import Dimension, UsageWindow
 from . import output
 from .options import OnlyEntity, OnlyResource, need_scope, options_of
 
@@ -38,7 +38,7 @@ def usage(
     found = options.admin.usage(  # which checks the two that are cast
         entity,
         resource,
-        cast(Window, window),
+        cast(UsageWindow, window),
         start=start,
         end=end,
         tz=tz,

@@ -8,7 +8,7 @@ from typing import Any, Final, Self
 
 from shardgate_core.errors import ShardgateError
 
-from .._admission.request import Grant, Request, make_ask, make_request
+from .._admission.request import Grant, Request, make_chain_key, make_request
 from .._model.errors import RateLimitExceeded
 from .._model.limit import Limit
 from .._model.status import Status
@@ -73,10 +73,10 @@ class AsyncRateLimiter(BaseLimiter):
         self, entity_id: str, resource: str, *, limits: Iterable[Limit] | None = None
     ) -> Status:
         """What `acquire` would find, at every level. Spends nothing."""
-        ask = make_ask(entity_id, (check_resource(resource),), limits)
+        chain_key = make_chain_key(entity_id, (check_resource(resource),), limits)
         runtime, engine = self._in_process.get()
         with self._if_unanswered(raises=True):
-            flow = engine.peek(ask, self._backend.monotonic())
+            flow = engine.peek(chain_key, self._backend.monotonic())
             return await runtime.run_async(flow, self._settings.timeout)
 
     async def close(self) -> None:

@@ -117,8 +117,8 @@ class BaseLimiter:
             return
         trace = request.trace
         event = Event(
-            entity_id=request.ask.entity_id,
-            resource=request.ask.resources[0],
+            entity_id=request.chain_key.entity_id,
+            resource=request.chain_key.resources[0],
             decision=_DECISIONS.get(type(error), "error"),
             route=trace.route,
             calls=trace.calls,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from .._admission.request import make_ask, make_request
+from .._admission.request import make_chain_key, make_request
 from .._model.limit import Limit
 from .._model.status import Status
 from .._model.validation import check_flag, check_resource
@@ -52,10 +52,12 @@ class RateLimiter(BaseLimiter):
         self, entity_id: str, resource: str, *, limits: Iterable[Limit] | None = None
     ) -> Status:
         """What `acquire` would find, at every level. Spends nothing."""
-        ask = make_ask(entity_id, (check_resource(resource),), limits)
+        chain_key = make_chain_key(entity_id, (check_resource(resource),), limits)
         runtime, engine = self._in_process.get()
         with self._if_unanswered(raises=True):
-            return runtime.run(engine.peek(ask, self._backend.monotonic()), self._settings.timeout)
+            return runtime.run(
+                engine.peek(chain_key, self._backend.monotonic()), self._settings.timeout
+            )
 
     def close(self) -> None:
         """Return prepaid tokens, finish writes in flight, and drop idle connections."""

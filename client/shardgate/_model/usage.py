@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-Window = Literal["hour", "day", "month"]
+UsageWindow = Literal["hour", "day", "month"]
 Dimension = Literal["entity", "resource"]
 
 

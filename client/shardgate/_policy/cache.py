@@ -8,9 +8,9 @@ from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.table import Table
 
 from .._model.lru import Lru
-from .chain import Ask, Chain, missing_subjects
+from .chain import Chain, ChainKey, missing_subjects
 from .documents import Document, Subject, read_documents
-from .plan import Plan, plan_for, subjects_of
+from .spec import BucketSpec, spec_for, subjects_of
 
 
 class _Read(NamedTuple):
@@ -32,14 +32,14 @@ class PolicyCache:
         self.namespace = namespace
         self.ttl_ms = ttl_ms
         self.reads: Lru[Subject, _Read] = Lru()
-        self.chains: Lru[Ask, _Resolved] = Lru()
+        self.chains: Lru[ChainKey, _Resolved] = Lru()
         self.corrections = 0  # how often a document has been found to have changed
 
     def is_fresh(self, read_ms: int, now_ms: int) -> bool:
         return 0 <= now_ms - read_ms < self.ttl_ms
 
-    def fresh_chain(self, ask: Ask, now_ms: int) -> Chain | None:
-        found = self.chains.peek(ask)
+    def fresh_chain(self, chain_key: ChainKey, now_ms: int) -> Chain | None:
+        found = self.chains.peek(chain_key)
         if (
             found
             and found.corrections == self.corrections
@@ -52,23 +52,23 @@ class PolicyCache:
         read = self.reads.get(Subject("entity", entity_id))
         return read is not None and self.is_fresh(read.read_ms, now_ms)
 
-    def was_read_consistently(self, ask: Ask) -> bool:
-        found = self.chains.get(ask)
+    def was_read_consistently(self, chain_key: ChainKey) -> bool:
+        found = self.chains.get(chain_key)
         return found is not None and found.consistent
 
-    def last_known_chain(self, ask: Ask, *, in_part: bool = False) -> Chain | None:
+    def last_known_chain(self, chain_key: ChainKey, *, in_part: bool = False) -> Chain | None:
         """From documents of any age. An entity never read is taken to have no policy of its own.
 
         With `in_part`, so is a resource or the system.
         """
         documents: dict[Subject, Document] = {}
-        while subjects := missing_subjects(ask, documents):
+        while subjects := missing_subjects(chain_key, documents):
             for subject in subjects:
                 read = self.reads.peek(subject)
                 if read is None and subject.kind != "entity" and not in_part:
                     return None
                 documents[subject] = read.document if read else Document(subject)
-        return Chain(self.namespace, ask, documents)
+        return Chain(self.namespace, chain_key, documents)
 
 
 class PolicyLoader:
@@ -85,25 +85,25 @@ class PolicyLoader:
     def is_loading(self, subject: Subject) -> bool:
         return subject in self._in_flight
 
-    def resolve(self, table: Table, ask: Ask, *, afresh: bool = False) -> Flow[Chain]:
+    def resolve(self, table: Table, chain_key: ChainKey, *, afresh: bool = False) -> Flow[Chain]:
         """With `afresh`, every document is read again, and strongly."""
         cache = self._cache
         corrections, oldest_ms = cache.corrections, table.env.now_ms()
         documents: dict[Subject, Document] = {}
-        while subjects := missing_subjects(ask, documents):
+        while subjects := missing_subjects(chain_key, documents):
             load = self._read(table, subjects, True) if afresh else self._load(table, subjects)
             for subject, read in (yield from load).items():
                 documents[subject], oldest_ms = read.document, min(oldest_ms, read.read_ms)
-        chain = Chain(cache.namespace, ask, documents)
+        chain = Chain(cache.namespace, chain_key, documents)
         corrections = cache.corrections if afresh else corrections
-        cache.chains.put(ask, _Resolved(chain, oldest_ms, corrections, afresh))
+        cache.chains.put(chain_key, _Resolved(chain, oldest_ms, corrections, afresh))
         return chain
 
-    def replan(self, table: Table, plan: Plan) -> Flow[Plan]:
+    def reload_spec(self, table: Table, spec: BucketSpec) -> Flow[BucketSpec]:
         """Read one bucket's policy again, because the bucket shows a newer one."""
-        reads = yield from self._read(table, subjects_of(plan.key), True)
+        reads = yield from self._read(table, subjects_of(spec.key), True)
         documents = {subject: read.document for subject, read in reads.items()}
-        return plan_for(plan.key, documents, plan.policy.inline)
+        return spec_for(spec.key, documents, spec.policy.inline)
 
     def _load(self, table: Table, subjects: Sequence[Subject]) -> Flow[dict[Subject, _Read]]:
         """At least one of `subjects`, unless a read that this waited for failed."""

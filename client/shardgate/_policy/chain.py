@@ -11,13 +11,13 @@ from .._model.errors import ResourceDisabled
 from .._model.limit import Limit
 from .._model.validation import suggestion
 from .documents import MAX_DEPTH, SYSTEM, Document, Documents, Scope, Subject
-from .plan import Plan, plan_for
+from .spec import BucketSpec, spec_for
 
 # Amounts by resource.
 Demand = Mapping[str, Amounts]
 
 
-class Ask(NamedTuple):
+class ChainKey(NamedTuple):
     """Who asks for which resources. `inline` is for the entity itself, on the first of them."""
 
     entity_id: str
@@ -31,18 +31,18 @@ class Ask(NamedTuple):
 class Link(NamedTuple):
     """One bucket of a chain."""
 
-    plan: Plan
+    spec: BucketSpec
     resources: tuple[str, ...]  # whose amounts it takes
     counter_prefix: str
 
     def amounts(self, demand: Demand) -> Amounts:
         """A resource's bucket counts every name, limited there or not, so that usage is whole."""
-        if self.plan.key.resource != ALL_RESOURCES:
-            return demand[self.plan.key.resource]
+        if self.spec.key.resource != ALL_RESOURCES:
+            return demand[self.spec.key.resource]
         total: dict[str, int] = {}
         for resource in self.resources:
             for name, amount in demand[resource].items():
-                if name in self.plan.policy.limits:
+                if name in self.spec.policy.limits:
                     total[name] = total.get(name, 0) + amount
         return total
 
@@ -50,34 +50,34 @@ class Link(NamedTuple):
 class Chain:
     """The entity's buckets, then those of each ancestor that cascade reaches."""
 
-    def __init__(self, namespace: str, ask: Ask, documents: Documents) -> None:
-        self.ask = ask
+    def __init__(self, namespace: str, chain_key: ChainKey, documents: Documents) -> None:
+        self.key = chain_key
         self.links: list[Link] = []
-        self.names: dict[str, set[str]] = {resource: set() for resource in ask.resources}
+        self.names: dict[str, set[str]] = {resource: set() for resource in chain_key.resources}
         self.disabled: BucketKey | None = None
         reached = True
-        for entity in lineage(ask.entity_id, documents):
-            own = entity.subject.name == ask.entity_id
-            plans: dict[str, Plan] = {}
-            for resource in (*ask.resources, ALL_RESOURCES):
+        for entity in lineage(chain_key.entity_id, documents):
+            own = entity.subject.name == chain_key.entity_id
+            specs: dict[str, BucketSpec] = {}
+            for resource in (*chain_key.resources, ALL_RESOURCES):
                 key = BucketKey(namespace, entity.subject.name, resource)
-                inline = ask.inline if own and resource == ask.resources[0] else ()
-                plan = plans[resource] = plan_for(key, documents, inline)
-                if plan.policy.disabled:
+                inline = chain_key.inline if own and resource == chain_key.resources[0] else ()
+                spec = specs[resource] = spec_for(key, documents, inline)
+                if spec.policy.disabled:
                     self.disabled = self.disabled or key
             if reached:
-                self._add_links(plans, OWN_USE if own else DESCENDANTS_USE)
+                self._add_links(specs, OWN_USE if own else DESCENDANTS_USE)
             reached = reached and entity.cascade
 
-    def _add_links(self, plans: dict[str, Plan], counter_prefix: str) -> None:
-        spanning = plans.pop(ALL_RESOURCES)
-        for resource, plan in plans.items():
-            self.links.append(Link(plan, (resource,), counter_prefix))
-            self.names[resource].update(plan.policy.limits, spanning.policy.limits)
-        limited = tuple(resource for resource, plan in plans.items() if not plan.policy.bypass)
+    def _add_links(self, specs: dict[str, BucketSpec], counter_prefix: str) -> None:
+        spanning = specs.pop(ALL_RESOURCES)
+        for resource, spec in specs.items():
+            self.links.append(Link(spec, (resource,), counter_prefix))
+            self.names[resource].update(spec.policy.limits, spanning.policy.limits)
+        limited = tuple(resource for resource, spec in specs.items() if not spec.policy.bypass)
         if spanning.policy.limits and limited:
             self.links.append(Link(spanning, limited, counter_prefix))
-        if not plans:  # the spanning bucket itself was asked about
+        if not specs:  # the spanning bucket itself was asked about
             self.links.append(Link(spanning, (), counter_prefix))
 
     def defines(self, demand: Demand) -> bool:
@@ -87,7 +87,7 @@ class Chain:
         for resource, amounts in demand.items():
             for name in amounts.keys() - self.names[resource]:
                 raise ConfigurationError(
-                    f"no limit named {name!r} applies to {self.ask.entity_id!r} on {resource!r}: "
+                    f"no limit named {name!r} applies to {self.key.entity_id!r} on {resource!r}: "
                     "store one with Admin.set_limits(), or pass limits=."
                     + suggestion(name, self.names[resource])
                 )
@@ -116,9 +116,9 @@ def lineage(entity_id: str, documents: Documents) -> list[Document]:
     return line
 
 
-def missing_subjects(ask: Ask, documents: Documents) -> list[Subject]:
+def missing_subjects(chain_key: ChainKey, documents: Documents) -> list[Subject]:
     """What must be read next for `documents` to be enough for a `Chain`."""
-    line = lineage(ask.entity_id, documents)
-    next_id = line[-1].parent_id if line else ask.entity_id
-    wanted = ask.shared_subjects() + ([] if next_id is None else [Subject("entity", next_id)])
+    line = lineage(chain_key.entity_id, documents)
+    next_id = line[-1].parent_id if line else chain_key.entity_id
+    wanted = chain_key.shared_subjects() + ([] if next_id is None else [Subject("entity", next_id)])
     return [subject for subject in dict.fromkeys(wanted) if subject not in documents]

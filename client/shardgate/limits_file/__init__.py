@@ -18,9 +18,9 @@ def apply_file(admin: Admin, path: str | os.PathLike[str], *, prune: bool = Fals
     deletes. Safe to repeat, which finishes a run that was cut short.
     """
     from .applying import apply_changes
-    from .planning import make_plan
+    from .planning import make_diff
     from .reading import read_file
 
-    changes = make_plan(admin, read_file(path), prune=prune).changes
+    changes = make_diff(admin, read_file(path), prune=prune).changes
     apply_changes(admin, changes)
     return len(changes)

@@ -37,13 +37,13 @@ class LimitsChange:
 Change = EntityChange | LimitsChange
 
 
-class Plan(NamedTuple):
+class Diff(NamedTuple):
     changes: list[Change]
     unlisted: int  # the entities and limits that are stored, are not in the file, and stay
     protected: list[str]  # the entities that pruning leaves in place, for a kill switch's sake
 
 
-def make_plan(admin: Admin, wanted: Wanted, *, prune: bool) -> Plan:
+def make_diff(admin: Admin, wanted: Wanted, *, prune: bool) -> Diff:
     stored, entities = admin.list_limits(), {e.entity_id: e for e in admin.list_entities()}
     levels = {Scope(s.entity_id, s.resource): {x.name: x for x in s.limits} for s in stored}
     switched_off = {level.entity_id for level in stored if level.disabled}
@@ -87,8 +87,8 @@ def make_plan(admin: Admin, wanted: Wanted, *, prune: bool) -> Plan:
     listed_limits = sum(len(level.limits) for level in wanted.levels.values())
     left = placed.keys() - wanted.entities.keys()
     if prune:
-        return Plan([*moves, *edits, *deletions], 0, sorted(left))
-    return Plan([*moves, *edits], len(left) + sum(map(len, final.values())) - listed_limits, [])
+        return Diff([*moves, *edits, *deletions], 0, sorted(left))
+    return Diff([*moves, *edits], len(left) + sum(map(len, final.values())) - listed_limits, [])
 
 
 def _listed_entities(

@@ -20,7 +20,7 @@ MAX_LEVELS: Final = 1_000_000  # with tiers expanded
 Limits = dict[str, Limit]
 
 
-class Level(NamedTuple):
+class StatedLevel(NamedTuple):
     limits: Limits
     node: Node
 
@@ -35,7 +35,7 @@ class Member(NamedTuple):
 
 @dataclass
 class Wanted:
-    levels: dict[Scope, Level] = field(default_factory=dict)
+    levels: dict[Scope, StatedLevel] = field(default_factory=dict)
     entities: dict[str, Member] = field(default_factory=dict)
 
 
@@ -63,13 +63,13 @@ def read_file(path: str | os.PathLike[str]) -> Wanted:
         for levels in ({} if tier is None else tiers[tier], own):
             for resource, (limits, _) in levels.items():
                 under = wanted.levels.get(scope := Scope(entity_id, resource))
-                wanted.levels[scope] = Level(under.limits | limits if under else limits, key)
+                wanted.levels[scope] = StatedLevel(under.limits | limits if under else limits, key)
         if len(wanted.levels) > MAX_LEVELS:
             raise key.error(f"more than {MAX_LEVELS:,} sets of limits, with tiers expanded")
     return wanted
 
 
-def _levels(limits: Node | None, resources: Node | None) -> dict[str | None, Level]:
+def _levels(limits: Node | None, resources: Node | None) -> dict[str | None, StatedLevel]:
     """By resource; None is the level for each resource."""
     nodes: dict[str | None, Node] = {None: limits} if limits else {}
     for key, node in _pairs(resources):
@@ -79,7 +79,7 @@ def _levels(limits: Node | None, resources: Node | None) -> dict[str | None, Lev
     for resource, node in nodes.items():
         with node.blamed():
             checked = check_limits(read_limit(*pair) for pair in node.pairs())
-        levels[resource] = Level({limit.name: limit for limit in checked}, node)
+        levels[resource] = StatedLevel({limit.name: limit for limit in checked}, node)
     return levels
 
 

@@ -12,7 +12,7 @@ from . import codec, transitions, writes
 from .effects import Flow, run_all
 from .keys import BucketKey
 from .replies import Outcome
-from .state import BUCKET_MISSING, MAX_SHARD_COUNT, NO_CHARGE, Amounts, BucketState, Charge
+from .state import BUCKET_MISSING, MAX_SHARD_COUNT, NO_DELTA, Amounts, BucketState, Delta
 from .table import Table
 
 WCU_WINDOW_MS: Final = 1000
@@ -116,17 +116,17 @@ def store(
     table: Table,
     before: BucketState,
     after: BucketState,
-    charge: Charge = NO_CHARGE,
+    delta: Delta = NO_DELTA,
     *,
     raise_hot: bool = False,
 ) -> Flow[Written]:
-    """Write `after`, less `charge`, provided that the item is still of `before`'s generation."""
+    """Write `after`, less `delta`, provided that the item is still of `before`'s generation."""
     write_id = new_write_id(table)
     if before.is_stored:
         yield from create_child(table, before)
-        write = writes.rewrite(before, after, charge, write_id)
+        write = writes.rewrite(before, after, delta, write_id)
     else:
-        write = writes.create(after, charge, write_id)
+        write = writes.create(after, delta, write_id)
     written = yield from send(table, write, raise_hot=raise_hot)
     found = written.state
     if before.shard and found is not None and found.family != before.family:

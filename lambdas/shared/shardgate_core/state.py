@@ -93,14 +93,14 @@ class LimitState(NamedTuple):
         return self.tokens < amount and not (self.rule.soft or self.dormant)
 
 
-class Charge(NamedTuple):
+class Delta(NamedTuple):
     """What one write takes or gives: tokens by limit name, usage by counter name."""
 
     tokens: Amounts = NOTHING
     counters: Amounts = NOTHING
 
 
-NO_CHARGE: Final = Charge()
+NO_DELTA: Final = Delta()
 
 
 class BucketState(NamedTuple):

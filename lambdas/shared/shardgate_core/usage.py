@@ -14,7 +14,7 @@ from .state import Amounts, BucketState
 DEFAULT_RETENTION_DAYS: Final = 400
 
 
-class Reading(NamedTuple):
+class Totals(NamedTuple):
     """A shard's counters as of their last move in `hour`."""
 
     key: BucketKey
@@ -25,10 +25,10 @@ class Reading(NamedTuple):
     retention_days: int
 
 
-def reading_of(state: BucketState, retention_days: int) -> Reading:
+def totals_of(state: BucketState, retention_days: int) -> Totals:
     series = f"{state.shard}.{state.incarnation}"
     hours = state.created_hour, state.usage_hour
-    return Reading(state.key, series, *hours, state.counters, retention_days)
+    return Totals(state.key, series, *hours, state.counters, retention_days)
 
 
 def hour_key(hour: int) -> str:
@@ -43,11 +43,11 @@ def snapshot(old: BucketState, new: BucketState | None, retention_days: int) -> 
     if not old.counters or (new is not None and new.usage_hour == old.usage_hour):
         return None
     next_hour = old.usage_hour + 1 if new is None else new.usage_hour
-    reading = reading_of(old, retention_days)
+    totals = totals_of(old, retention_days)
     return {
         **item_key(
             partition(old.key.namespace, Kind.USAGE, old.key.entity_id),
-            f"{hour_key(next_hour)}#{reading.series}#{old.key.resource}",
+            f"{hour_key(next_hour)}#{totals.series}#{old.key.resource}",
         ),
         "GSI2PK": string(old.key.resource_index_key()),
         "v": number(FORMAT_VERSION),
@@ -59,12 +59,12 @@ def snapshot(old: BucketState, new: BucketState | None, retention_days: int) -> 
     }
 
 
-def decode_snapshot(item: Item) -> Reading:
+def decode_snapshot(item: Item) -> Totals:
     namespace, _, (entity_id,) = parse_partition(item["PK"]["S"])
     _, series, resource = item["SK"]["S"].split("#", 2)
     key = BucketKey(namespace, entity_id, resource)
     first_hour, hour, days = (int(item[name]["N"]) for name in ("first", "hr", "days"))
-    return Reading(key, series, first_hour, hour, decode_counters(item), days)
+    return Totals(key, series, first_hour, hour, decode_counters(item), days)
 
 
 def retention_key(namespace: str) -> Item:

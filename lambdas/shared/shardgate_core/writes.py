@@ -15,7 +15,7 @@ from .codec import REFUNDED, TOKENS, WRITE_ID_ATTRIBUTES, slot_key
 from .expression import Update
 from .keys import BucketKey, Item
 from .schema import FORMAT_VERSION, TTL_ATTRIBUTE
-from .state import HOUR_MS, BucketState, Charge, LimitState, Rule, Writer
+from .state import HOUR_MS, BucketState, Delta, LimitState, Rule, Writer
 
 _ID_RING = ", ".join(WRITE_ID_ATTRIBUTES)
 _SHIFT_IDS = [f"{older} = {newer}" for newer, older in pairwise(WRITE_ID_ATTRIBUTES)]
@@ -39,7 +39,7 @@ class Target(NamedTuple):
     wcu_per_second: int
 
 
-def debit(target: Target, charge: Charge, now_ms: int, write_id: str) -> Write:
+def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
     """The fast path, and the consumption-only retry: take from stored tokens, blind."""
     update = _begin(target.key, target.shard, write_id)
     update.require("ps", "=", target.stamp)
@@ -51,7 +51,7 @@ def debit(target: Target, charge: Charge, now_ms: int, write_id: str) -> Write:
     update.add("wcu", -1)
     update.set("lu", now_ms)
     for position, rule in enumerate(target.rules):
-        amount = charge.tokens.get(rule.name)
+        amount = delta.tokens.get(rule.name)
         if amount is None or (rule.soft and not amount):
             continue
         tokens = update.name(TOKENS + rule.name)
@@ -60,16 +60,16 @@ def debit(target: Target, charge: Charge, now_ms: int, write_id: str) -> Write:
         update.add(tokens, -amount)
         if amount and not rule.is_quota:
             _record_use(update, slot_key(position, rule.slot_end_ms(now_ms)), amount)
-    _count(update, charge, 1, now_ms // HOUR_MS)
+    _count(update, delta, 1, now_ms // HOUR_MS)
     return Write("UpdateItem", update.params(), write_id)
 
 
-def debit_would_pass(state: BucketState, target: Target, charge: Charge, now_ms: int) -> bool:
+def debit_would_pass(state: BucketState, target: Target, delta: Delta, now_ms: int) -> bool:
     """The condition of `debit`, on an image. It only picks a route: DynamoDB still decides."""
     slots = 0
     for name, limit in state.limits.items():
         slots += len(limit.recent)
-        if name in charge.tokens and limit.is_short_of(charge.tokens[name]):
+        if name in delta.tokens and limit.is_short_of(delta.tokens[name]):
             return False
     return (
         state.is_stored
@@ -81,13 +81,13 @@ def debit_would_pass(state: BucketState, target: Target, charge: Charge, now_ms:
     )
 
 
-def create(state: BucketState, charge: Charge, write_id: str, attempt: int = 0) -> Write:
+def create(state: BucketState, delta: Delta, write_id: str, attempt: int = 0) -> Write:
     """Store a shard that does not exist, less a first debit. Of two racing writers, one wins.
 
     Each attempt has its own incarnation, since a delayed one may land after a deletion.
     """
     incarnation = f"{write_id}{attempt or ''}"
-    created = _less(state, charge)._replace(
+    created = _less(state, delta)._replace(
         incarnation=incarnation,
         family=state.family or incarnation,
         created_by=Writer(write_id[0]),
@@ -102,10 +102,10 @@ def create(state: BucketState, charge: Charge, write_id: str, attempt: int = 0) 
         "ConditionExpression": "attribute_not_exists(PK)",
         "ReturnValuesOnConditionCheckFailure": "ALL_OLD",
     }
-    return Write("PutItem", params, write_id, lambda: create(state, charge, write_id, attempt + 1))
+    return Write("PutItem", params, write_id, lambda: create(state, delta, write_id, attempt + 1))
 
 
-def rewrite(before: BucketState, after: BucketState, charge: Charge, write_id: str) -> Write:
+def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str) -> Write:
     """Turn the image `before` into `after`, less a debit: a refill, resize, split or top-up.
 
     The record of recent use is emptied. The debits in it that `before` did not show are thereby
@@ -114,7 +114,7 @@ def rewrite(before: BucketState, after: BucketState, charge: Charge, write_id: s
     update = _begin(before.key, before.shard, write_id)
     _pin_incarnation(update, before)
     _pin_generation(update, before)
-    final = _less(after, charge)
+    final = _less(after, delta)
     was_split = after.shard_count != before.shard_count
     if was_split or not 1 <= before.wcu <= after.wcu_per_second:
         update.set("wcu", after.wcu_per_second - 1)
@@ -136,15 +136,15 @@ def rewrite(before: BucketState, after: BucketState, charge: Charge, write_id: s
             update.removes.append(update.name(TOKENS + name))
         if not limit.rule.is_quota:
             update.removes.append(update.name(REFUNDED + name))
-    if charge.tokens:
+    if delta.tokens:
         update.set("lu", after.refilled_ms)
-    _count(update, charge, 1, max(before.usage_hour, after.refilled_ms // HOUR_MS))
+    _count(update, delta, 1, max(before.usage_hour, after.refilled_ms // HOUR_MS))
     return Write("UpdateItem", update.params(), write_id)
 
 
 def refund(
     state: BucketState,
-    charge: Charge,
+    delta: Delta,
     slots: Mapping[tuple[str, int], int],
     now_ms: int,
     write_id: str,
@@ -158,7 +158,7 @@ def refund(
     _pin_incarnation(update, state)
     update.require("bs", "=", state.basis)
     update.add("wcu", -1)
-    for name, amount in charge.tokens.items():
+    for name, amount in delta.tokens.items():
         limit = state.limits[name]
         tokens = update.name(TOKENS + name)
         update.add(tokens, amount)
@@ -173,7 +173,7 @@ def refund(
         update.sets.append(f"{slot} = if_not_exists({slot}, {value}) - {value}")
         absent = f"attribute_not_exists({slot}) AND size(ru) <= rm"
         update.conditions.append(f"({slot} >= {value} OR {absent})")
-    _count(update, charge, -1, max(state.usage_hour, now_ms // HOUR_MS))
+    _count(update, delta, -1, max(state.usage_hour, now_ms // HOUR_MS))
     first = update.params()
     # A credit must never land twice. A resend therefore proves that the ring of ids still reaches
     # back to before the first attempt, and shuts that attempt out in case it is still in flight.
@@ -257,26 +257,26 @@ def _change_tokens(
         update.require(update.name(attribute), "<=", old.tokens)
 
 
-def _count(update: Update, charge: Charge, sign: int, hour: int) -> None:
+def _count(update: Update, delta: Delta, sign: int, hour: int) -> None:
     """Move the usage counters. Their hour only goes forward, so each hour closes just once."""
-    if any(charge.counters.values()):
+    if any(delta.counters.values()):
         value = update.value(hour)
         update.conditions.append(f"hr <= {value}")
         update.sets.append(f"hr = {value}")
-    for counter, amount in charge.counters.items():
+    for counter, amount in delta.counters.items():
         if amount:
             update.add(update.name(counter), sign * amount)
 
 
-def _less(state: BucketState, charge: Charge) -> BucketState:
+def _less(state: BucketState, delta: Delta) -> BucketState:
     limits = {
-        name: limit._replace(tokens=limit.tokens - charge.tokens[name])
-        if name in charge.tokens and not limit.dormant
+        name: limit._replace(tokens=limit.tokens - delta.tokens[name])
+        if name in delta.tokens and not limit.dormant
         else limit
         for name, limit in state.limits.items()
     }
     counters = dict(state.counters)
-    for counter, amount in charge.counters.items():
+    for counter, amount in delta.counters.items():
         counters[counter] = counters.get(counter, 0) + amount
     return state._replace(limits=limits, counters=counters)
 

@@ -91,13 +91,13 @@ class CallChecks:
         self._counts["answers without DynamoDB"] += 1
         self._have_degraded.add(claim.process)
         if self._scenario.on_unavailable == "block" or not self._may_time_out(claim):
-            raise Violation("needless fallback", f"{claim.process.name} did not ask DynamoDB")
+            raise Violation("needless fallback", f"{claim.process.name} did not chain_key DynamoDB")
 
     def on_grant(self, claim, grant):
         is_sharded = self._sharded_write_ms[claim.entity_id, RESOURCE] > 0
         self._unmetered.on_grant(claim, grant.degraded, is_sharded)
         holdings = [holding for holding in grant.holdings if holding.is_metered]
-        buckets = [holding.link.plan.key[1:] for holding in holdings]
+        buckets = [holding.link.spec.key[1:] for holding in holdings]
         for bucket, holding in zip(buckets, holdings, strict=True):
             for receipt in holding.receipts:
                 self._check_policy(claim, bucket, receipt.state.stamp)

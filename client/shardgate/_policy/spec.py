@@ -70,7 +70,7 @@ class Policy:
 _shared_policy = lru_cache(maxsize=1024)(Policy)
 
 
-class Plan(NamedTuple):
+class BucketSpec(NamedTuple):
     key: BucketKey
     policy: Policy
     deletions: int  # of the entity: what is known of a bucket from before one is void
@@ -101,7 +101,7 @@ def subjects_of(key: BucketKey) -> list[Subject]:
     return list(dict.fromkeys(scope.subject for scope in scopes_of(key.entity_id, key.resource)))
 
 
-def plan_for(key: BucketKey, documents: Documents, inline: tuple[Limit, ...] = ()) -> Plan:
+def spec_for(key: BucketKey, documents: Documents, inline: tuple[Limit, ...] = ()) -> BucketSpec:
     entity = documents[Subject("entity", key.entity_id)]
     levels = (  # as in `scopes_of`
         documents[SYSTEM].level(EVERY_RESOURCE),
@@ -109,6 +109,6 @@ def plan_for(key: BucketKey, documents: Documents, inline: tuple[Limit, ...] = (
         entity.level(EVERY_RESOURCE),
         entity.level(key.resource),
     )
-    return Plan(
+    return BucketSpec(
         key, _shared_policy(levels, inline, key.resource == ALL_RESOURCES), entity.deletions
     )
