@@ -7,7 +7,7 @@ from itertools import islice
 from shardgate._admission import adjustment
 from shardgate._admission.engine import Engine
 from shardgate._admission.request import make_chain_key, make_request
-from shardgate._bucket.orders import less
+from shardgate._bucket.receipts import less
 from shardgate._model.errors import RateLimitExceeded
 from shardgate._model.settings import Settings
 from shardgate._runtime.connection import Connection

@@ -2,8 +2,8 @@
 
 from unittest.mock import patch
 
-from shardgate._admission.local import LocalBuckets
-from shardgate._admission.unmetered import UnmeteredUse
+from shardgate._admission.outage.local import LocalBuckets
+from shardgate._admission.outage.unmetered import UnmeteredUse
 from shardgate_core import transitions, writes
 
 

@@ -10,7 +10,7 @@ from shardgate_core.effects import Flow, Signal, Wait, attempt_all
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Amounts
 
-from .._bucket.orders import Order, Trace, carve, less
+from .._bucket.receipts import Order, Trace, carve, less
 from .._model.validation import from_milli
 from .._policy.chain import Demand
 from .context import Context

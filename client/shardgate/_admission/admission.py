@@ -9,8 +9,8 @@ from shardgate_core.state import Delta
 from shardgate_core.table import Table
 from shardgate_core.writes import debit_would_pass
 
-from .._bucket.orders import Order, counters_of
 from .._bucket.reading import Refusal
+from .._bucket.receipts import Order, counters_of
 from .._policy.chain import Chain, Link, disabled_error
 from .._policy.documents import SYSTEM, Subject
 from .context import Context

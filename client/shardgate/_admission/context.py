@@ -8,11 +8,11 @@ from .._bucket.repository import Repository
 from .._model.settings import Settings
 from .._policy.cache import PolicyCache, PolicyLoader
 from .._policy.spec import BucketSpec
-from .breaker import Breaker
-from .fallback import Fallback
+from .outage.breaker import Breaker
+from .outage.fallback import Fallback
+from .outage.unmetered import UnmeteredUse
 from .prepay import Prepay
 from .turns import Turns
-from .unmetered import UnmeteredUse
 
 
 class Context:

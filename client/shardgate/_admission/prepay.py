@@ -17,7 +17,7 @@ from shardgate_core.state import Amounts
 from shardgate_core.table import Environment
 
 from .._bucket.lanes import Lanes
-from .._bucket.orders import Order, Receipt, Trace, less, sum_amounts
+from .._bucket.receipts import Order, Receipt, Trace, less, sum_amounts
 from .._bucket.repository import View
 from .._model.atomic import Atomic
 from .._model.lru import Lru

@@ -8,8 +8,8 @@ from shardgate_core.effects import Signal
 from shardgate_core.state import Amounts
 from shardgate_core.table import Environment
 
-from .._bucket.orders import Receipt, Trace, sum_amounts
 from .._bucket.reading import Reading, Refusal
+from .._bucket.receipts import Receipt, Trace, sum_amounts
 from .._bucket.repository import View
 from .._model.limit import Limit, check_limits
 from .._model.validation import check_amounts, check_entity_id, check_number, check_resource

@@ -14,8 +14,8 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.state import Amounts
 from shardgate_core.transitions import first_shard
 
-from .._bucket.orders import less, sum_amounts
 from .._bucket.reading import Reading
+from .._bucket.receipts import less, sum_amounts
 from .._model.errors import RateLimitExceeded
 from .admission import Admission
 from .context import Context

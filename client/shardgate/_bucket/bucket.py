@@ -11,8 +11,8 @@ from shardgate_core.table import Table
 from .._model.settings import Settings
 from .._policy.cache import PolicyLoader
 from .._policy.spec import BucketSpec
-from .orders import Debited, terms_of
 from .reading import Reading, Refusal
+from .receipts import Debited, terms_of
 from .repository import Repository
 
 

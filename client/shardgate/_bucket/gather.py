@@ -9,8 +9,8 @@ from shardgate_core.shards import HotKey
 from shardgate_core.state import Amounts, BucketState, Delta
 
 from .bucket import Bucket
-from .orders import Order, Receipt, counters_of, less, sum_amounts
 from .reading import SHORT_WAIT_MS
+from .receipts import Order, Receipt, counters_of, less, sum_amounts
 
 _ROUNDS: Final = 3
 

@@ -8,8 +8,8 @@ from shardgate_core.transitions import first_shard
 from .._model.status import ShardStatus, Status
 from .._model.validation import from_milli
 from .._policy.spec import BucketSpec
-from .orders import sum_amounts
 from .reading import Reading
+from .receipts import sum_amounts
 
 
 def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) -> Status:

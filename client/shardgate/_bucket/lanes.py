@@ -15,10 +15,10 @@ from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
 from shardgate_core.keys import BucketKey
 
 from .._policy.spec import BucketSpec
+from .batch import Debit
 from .bucket import Bucket
-from .debit import Debit
-from .orders import Order, Receipt
 from .reading import Refusal
+from .receipts import Order, Receipt
 from .refund import refund
 
 logger = logging.getLogger("shardgate")

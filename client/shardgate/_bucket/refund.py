@@ -11,7 +11,7 @@ from shardgate_core.effects import Flow, run_all
 from shardgate_core.state import Amounts, BucketState, Delta
 
 from .bucket import Bucket
-from .orders import Receipt, counters_of, less, sum_amounts, terms_of
+from .receipts import Receipt, counters_of, less, sum_amounts, terms_of
 
 logger = logging.getLogger("shardgate")
 

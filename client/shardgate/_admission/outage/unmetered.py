@@ -13,10 +13,10 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.state import NOTHING, Amounts, Rule
 from shardgate_core.transitions import first_shard, open_quotas, with_tokens
 
-from .._bucket.orders import less
-from .._bucket.reading import Reading, Refusal
-from .._model.atomic import Atomic
-from .._model.lru import Lru
+from ..._bucket.reading import Reading, Refusal
+from ..._bucket.receipts import less
+from ..._model.atomic import Atomic
+from ..._model.lru import Lru
 
 
 class _Use(NamedTuple):

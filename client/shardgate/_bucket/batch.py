@@ -13,8 +13,8 @@ from .._model.events import Route
 from .._policy.chain import disabled_error
 from .bucket import Bucket
 from .gather import gather
-from .orders import Debited, Order, Receipt, delta_of, less
 from .reading import Refusal
+from .receipts import Debited, Order, Receipt, delta_of, less
 
 _OTHER_SHARDS_TRIED: Final = 2
 

@@ -5,9 +5,9 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.state import Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import advance, first_shard, open_quotas, with_tokens
 
-from .._bucket.reading import Reading, Refusal
-from .._model.atomic import Atomic
-from .._model.lru import Lru
+from ..._bucket.reading import Reading, Refusal
+from ..._model.atomic import Atomic
+from ..._model.lru import Lru
 
 
 class LocalBuckets:

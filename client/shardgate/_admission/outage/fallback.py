@@ -12,16 +12,16 @@ from itertools import product
 from shardgate_core.state import NEVER_MS
 from shardgate_core.table import Environment
 
-from .._bucket.orders import less, sum_amounts
-from .._bucket.reading import Refusal
-from .._bucket.repository import Repository
-from .._model.settings import Settings
-from .._policy.cache import PolicyCache
-from .._policy.chain import Chain
+from ..._bucket.reading import Refusal
+from ..._bucket.receipts import less, sum_amounts
+from ..._bucket.repository import Repository
+from ..._model.settings import Settings
+from ..._policy.cache import PolicyCache
+from ..._policy.chain import Chain
+from ..refusal import check_sizes, refused
+from ..request import Grant, Holding, Request, Tally
 from .breaker import Breaker
 from .local import LocalBuckets
-from .refusal import check_sizes, refused
-from .request import Grant, Holding, Request, Tally
 from .unmetered import UnmeteredUse
 
 

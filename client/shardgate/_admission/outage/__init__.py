@@ -1,0 +1,1 @@
+"""What happens to a request that DynamoDB does not decide in time."""
