@@ -13,10 +13,10 @@ ONE = {"n": 1}
 
 
 def queued(limiter):
-    """How many orders wait behind a write."""
+    """How many withdrawals wait behind a write."""
     target = getattr(limiter, "target", limiter)
-    lanes = target._in_process.get().engine.context.lanes
-    return sum(len(orders) for orders in list(lanes._debits.values()))
+    lanes = target._in_process.get().engine.context.buckets._withdrawal_lanes
+    return sum(map(len, list(lanes.values())))
 
 
 def behind_a_write(world, actions, entity="e"):

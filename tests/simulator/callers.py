@@ -7,7 +7,7 @@ from itertools import islice
 from shardgate._admission import adjustment
 from shardgate._admission.engine import Engine
 from shardgate._admission.request import make_chain_key, make_request
-from shardgate._bucket.receipts import less
+from shardgate._model.amounts import less
 from shardgate._model.errors import RateLimitExceeded
 from shardgate._model.settings import Settings
 from shardgate._runtime.connection import Connection
@@ -79,7 +79,7 @@ class Client(Process):
 
     def _claim(self, entity_id, demand, **fields):
         now_ms = self._timeline.now_ms
-        if self.engine.context.lanes.is_idle:
+        if self.engine.context.buckets.is_idle:
             # A prepaid block goes back on its own, after the call that ordered it has returned.
             prepay_ms = self._world.scenario.prepay_seconds * 1000
             over_ms = now_ms - (prepay_ms and prepay_ms + self.timeout_ms)
@@ -123,10 +123,10 @@ class Client(Process):
                 self._run("cancel", self.engine.abandon(request), self._claim(entity_id, {}))
 
         def then(result):
-            self._world.counts[f"route: {request.trace.route}"] += 1
-            if request.trace.degraded:
+            self._world.counts[f"route: {request.cost.route}"] += 1
+            if request.is_degraded:
                 self._oracle.on_degraded(claim)
-            if request.abandoned:
+            if request.is_abandoned:
                 return
             if isinstance(result, RateLimitExceeded) and not wait_seconds:
                 self._oracle.on_refusal(claim, result.retry_after_seconds * 1000)
@@ -144,21 +144,21 @@ class Client(Process):
     def _acquiring(self, request):
         return self.engine.begin(request, self.start) or (yield from self.engine.acquire(request))
 
-    def _plan_follow_up(self, lease, grant):
+    def _plan_follow_up(self, lease, ledger):
         rng, scenario = self.rng, self._world.scenario
         if scenario.follow_ups and rng.random() < scenario.follow_up_rate:
-            follow_up = partial(self._follow_up, lease, grant)
+            follow_up = partial(self._follow_up, lease, ledger)
             if rng.random() < 0.3:
                 self._thawing.append(follow_up)
             else:
                 self._later(rng.choice([0.01, 0.3, 0.3, 3, 30]) * rng.random(), follow_up)
 
-    def _follow_up(self, lease, grant):
+    def _follow_up(self, lease, ledger):
         rng, context = self.rng, self.engine.context
         kind = rng.choice(self._world.scenario.follow_ups)
         if kind == "release":
             demand = {r: dict.fromkeys(amounts, 0) for r, amounts in lease.demand.items()}
-            flow = adjustment.release(context, grant)
+            flow = adjustment.release(context, ledger)
         else:
             most = {"settle_lower": 1, "settle_higher": 2, "adjust_into_debt": 6}[kind]
             held = lease.demand[RESOURCE]
@@ -166,12 +166,12 @@ class Client(Process):
             demand = {**lease.demand, RESOURCE: totals}
             relative = kind == "adjust_into_debt"
             amounts = {name: n - held[name] * relative for name, n in totals.items()}
-            flow = adjustment.adjust(context, grant, RESOURCE, amounts, relative=relative)
+            flow = adjustment.adjust(context, ledger, RESOURCE, amounts, relative=relative)
         claim = self._claim(lease.entity_id, demand, lease=lease)
         self._oracle.before_adjustment(claim)
 
         def then(result):
-            unpaid = (less(h.amounts, h.paid()) for h in grant.holdings if h.is_metered)
+            unpaid = (less(a.amounts, a.paid()) for a in ledger.accounts if a.is_metered)
             if result is None and any(n > 0 for amounts in unpaid for n in amounts.values()):
                 self._oracle.on_degraded(claim)
                 result = RateLimiterUnavailable()  # which these modes do not raise

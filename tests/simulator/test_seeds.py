@@ -46,7 +46,7 @@ FOUND_FAULTS = {
 def passes(seed, **overrides):
     """A broken promise raises. This adds that the oracle had something to judge."""
     counts = simulate(seed, **overrides).counts
-    return counts["writes judged"] > 0 and counts["acquire: Grant"] > 0
+    return counts["writes judged"] > 0 and counts["acquire: Ledger"] > 0
 
 
 @pytest.mark.parametrize("mode", ["allow", "local"])

@@ -61,8 +61,10 @@ class Crowd:
 
         def flow():
             try:
-                grant = engine.begin(request, runtime.start) or (yield from engine.acquire(request))
-                caller.result = Lease(grant, False, self.limiter._change_lease)
+                ledger = engine.begin(request, runtime.start) or (
+                    yield from engine.acquire(request)
+                )
+                caller.result = Lease(ledger, False, self.limiter._change_lease)
             except ShardgateError as error:
                 caller.result = error
             caller.seconds = round(self.box.clock() - caller.started, 3)

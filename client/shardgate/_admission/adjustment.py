@@ -6,47 +6,49 @@ really has. So repeating a `settle` that failed is safe, and no refund can excee
 
 import logging
 
-from shardgate_core.effects import Flow, Signal, Wait, attempt_all
+from shardgate_core.effects import Flow, Signal, Wait, attempt_all, run_all
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Amounts
 
-from .._bucket.receipts import Order, Trace, carve, less
+from .._bucket.receipts import carve
+from .._bucket.withdrawals import Charge
+from .._model.amounts import less, negated, positive
 from .._model.validation import from_milli
 from .._policy.chain import Demand
 from .context import Context
-from .request import Grant, Holding
+from .ledger import Account, Ledger
 
 logger = logging.getLogger("shardgate")
 
 
 def adjust(
-    context: Context, grant: Grant, resource: str, amounts: Amounts, *, relative: bool
+    context: Context, ledger: Ledger, resource: str, amounts: Amounts, *, relative: bool
 ) -> Flow[None]:
-    charged = grant.demand[resource]
+    charged = ledger.demand[resource]
     totals = {name: n + charged.get(name, 0) * relative for name, n in amounts.items()}
-    if grant.chain:
-        grant.chain.check_names({resource: totals})
+    if ledger.chain:
+        ledger.chain.check_names({resource: totals})
         for name in [name for name, total in totals.items() if total < 0]:
             raise ValueError(
                 f"cannot return {from_milli(-amounts[name])} of {name!r}: this lease has charged "
                 f"{from_milli(charged.get(name, 0))}"
             )
-    grant.reported = True
+    ledger.is_reported = True
     totals = {name: max(0, total) for name, total in totals.items()}
-    yield from _hold(context, grant, {**grant.demand, resource: {**charged, **totals}})
+    yield from _hold(context, ledger, {**ledger.demand, resource: {**charged, **totals}})
 
 
-def release(context: Context, grant: Grant) -> Flow[None]:
-    nothing = {resource: dict.fromkeys(amounts, 0) for resource, amounts in grant.demand.items()}
-    yield from _hold(context, grant, nothing)
+def release(context: Context, ledger: Ledger) -> Flow[None]:
+    nothing = {resource: dict.fromkeys(amounts, 0) for resource, amounts in ledger.demand.items()}
+    yield from _hold(context, ledger, nothing)
 
 
-def _hold(context: Context, grant: Grant, demand: Demand) -> Flow[None]:
-    if grant.taken_in is not context.env:
-        _inherit(context, grant)
-    grant.demand = demand
-    deadline = context.new_deadline()
-    flows = [_reconcile(context, grant, holding, deadline) for holding in grant.holdings]
+def _hold(context: Context, ledger: Ledger, demand: Demand) -> Flow[None]:
+    if ledger.opened_in is not context.env:
+        _inherit(context, ledger)
+    ledger.demand = demand
+    deadline = context.buckets.new_deadline()
+    flows = [_reconcile(context, ledger, account, deadline) for account in ledger.accounts]
     for result in (yield from attempt_all(flows)):
         fails_open = context.settings.on_unavailable != "block"
         if isinstance(result, RateLimiterUnavailable) and fails_open:
@@ -55,49 +57,59 @@ def _hold(context: Context, grant: Grant, demand: Demand) -> Flow[None]:
             raise result
 
 
-def _inherit(context: Context, grant: Grant) -> None:
+def _inherit(context: Context, ledger: Ledger) -> None:
     """A fork copies a lease's receipts, and each must be refunded at most once: by the parent."""
-    grant.taken_in = context.env
-    for holding in grant.holdings:
-        holding.inherited, holding.receipts, holding.busy = holding.paid(), [], None
-        holding.view = context.repository._view(holding.link.spec)
+    ledger.opened_in = context.env
+    for account in ledger.accounts:
+        account.inherited, account.receipts, account.busy = account.paid(), [], None
+        account.view = context.buckets.repository.view_of(account.link.spec)
 
 
-def _reconcile(context: Context, grant: Grant, holding: Holding, deadline: float) -> Flow[None]:
-    while holding.busy is not None:
-        if not (yield Wait(holding.busy, deadline)):
+def _reconcile(context: Context, ledger: Ledger, account: Account, deadline: float) -> Flow[None]:
+    while account.busy is not None:
+        if not (yield Wait(account.busy, deadline)):
             raise RateLimiterUnavailable("an earlier adjustment of this lease is still under way")
-    holding.amounts = holding.link.amounts(grant.demand)
+    account.amounts = account.link.amounts(ledger.demand)
     answers_before = context.breaker.answers
-    busy = holding.busy = Signal()
+    busy = account.busy = Signal()
     try:
-        if holding.is_metered:
-            yield from _write_difference(context, holding, deadline)
+        if account.is_metered:
+            yield from _write_difference(context, account, deadline)
     finally:
-        holding.busy = None
+        account.busy = None
         busy.set(None)
-        context.fallback.tally(holding, answers_before)
+        context.fallback.tally(account, answers_before)
 
 
-def _write_difference(context: Context, holding: Holding, deadline: float) -> Flow[None]:
-    link, lanes = holding.link, context.lanes
-    owed = less(holding.amounts, holding.paid())
-    if any(holding.amounts.get(name, 0) < n for name, n in holding.inherited.items()):
+def _write_difference(context: Context, account: Account, deadline: float) -> Flow[None]:
+    owed = less(account.amounts, account.paid())
+    if positive(less(account.inherited, account.amounts)):
         logger.warning(
-            "dropped a refund to %r: only the process that took a lease refunds it", link.spec.key
+            "dropped a refund to %r: only the process that took a lease refunds it",
+            account.link.spec.key,
         )
     if not any(owed.values()):
         return
     context.breaker.check()
-    order = Order(
-        {n: a for n, a in owed.items() if a > 0}, link.counter_prefix, deadline, Trace(), True
-    )
-    returned = carve(holding.receipts, {name: -amount for name, amount in owed.items()})
-    flows: list[Flow[object]] = [lanes.give_back(link.spec, returned, deadline)] if returned else []
-    flows += [lanes.debit(link.spec, order)] if order.amounts else []
-    results = yield from attempt_all(flows)
-    holding.receipts += order.receipts
-    holding.reading = holding.last_seen(context.env.now_ms())
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
+    flows = [
+        _refund(context, account, positive(negated(owed)), deadline),
+        _charge(context, account, positive(owed), deadline),
+    ]
+    try:
+        yield from run_all(flows)
+    finally:
+        account.reading = account.last_seen(context.env.now_ms())
+
+
+def _refund(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:
+    returned, account.receipts = carve(account.receipts, amounts)
+    yield from context.buckets.refund(account.link.spec, returned, deadline)
+
+
+def _charge(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:
+    if amounts:
+        charge = Charge(amounts, account.link.counter_prefix, deadline)
+        result = yield from context.buckets.withdraw(account.link.spec, charge)
+        account.receipts = [*account.receipts, *result.receipts]
+        if isinstance(result.failure, Exception):
+            raise result.failure

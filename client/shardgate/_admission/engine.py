@@ -10,26 +10,29 @@ from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
 from shardgate_core.table import Environment, Table
 
 from .._bucket.inspection import status_of
-from .._model.lru import Lru
+from .._bucket.withdrawals import Cost
 from .._model.settings import Settings
 from .._model.status import Status
-from .._policy.chain import ChainKey, Link
+from .._policy.chain import Chain, ChainKey, Link
 from . import adjustment
-from .admission import Admission
+from .admission import admit
 from .context import Context
-from .refusal import Refused, too_large
-from .request import Grant, Holding, Request
+from .ledger import Ledger, open_ledger
+from .refusal import Refused, exceeded
+from .request import Request
+from .tokens import claims_as_last_seen
 from .turns import OVERLOADED
 from .waiting import WaitingRoom
+
+Start = Callable[[Flow[Any]], None]
 
 
 class Engine:
     def __init__(self, env: Environment, settings: Settings) -> None:
         self.context = Context(env, settings)
         self._waiting = WaitingRoom(self.context)
-        self._refused: Lru[ChainKey, Refused] = Lru()
 
-    def begin(self, request: Request, start: Callable[[Flow[Any]], None]) -> Grant | None:
+    def begin(self, request: Request, start: Start) -> Ledger | None:
         """On the caller's thread. Note the time, and answer if that needs no flow.
 
         Handing a request to the flows' thread costs more than any of these answers does.
@@ -38,50 +41,50 @@ class Engine:
         request.arrived, request.answers_before = context.env.monotonic(), context.breaker.answers
         if request.wait_seconds:
             return None
-        if refused := self._refused.peek(request.chain_key):
-            self._refuse_again(request, refused)
-        if context.settings.prepay_seconds:
-            request.grant = self._grant_prepaid(request, start)
-        if request.grant is None and context.turns.is_hopeless(request.chain_key):
-            request.grant = self.answer_alone(request, OVERLOADED)
-        return request.grant
+        now_ms = context.env.now_ms()
+        chain = context.policies.fresh_chain(request.chain_key, now_ms)
+        if chain is not None and not (chain.disabled or context.breaker.is_open()):
+            self._refuse_again(request, chain, now_ms)
+            if context.settings.prepay_seconds:
+                request.ledger = self._grant_prepaid(request, chain, now_ms, start)
+        if request.ledger is None and context.turns.is_hopeless(request.chain_key):
+            request.ledger = self.answer_alone(request, OVERLOADED)
+        return request.ledger
 
-    def acquire(self, request: Request) -> Flow[Grant]:
+    def acquire(self, request: Request) -> Flow[Ledger]:
         """For a request that `begin` did not answer."""
         try:
             if request.wait_seconds:
-                request.grant = yield from self._waiting.admit(request)
+                request.ledger = yield from self._waiting.admit(request)
             else:
-                request.grant = yield from Admission(self.context, request).run()
+                request.ledger = yield from admit(self.context, request)
         except Refused as refused:
-            if len(refused.holdings) == 1 and not (request.wait_seconds or request.trace.degraded):
-                self._refused.put(request.chain_key, replace(refused))  # without its traceback
-            raise refused.public(refused.now_ms) from None
-        if request.abandoned:
-            yield Spawn(self.release_quietly(request.grant))
-        return request.grant
+            raise refused.public from None
+        if request.is_abandoned:
+            yield Spawn(self.release_quietly(request.ledger))
+        return request.ledger
 
-    def answer_alone(self, request: Request, reason: str) -> Grant:
+    def answer_alone(self, request: Request, reason: str) -> Ledger:
         """On the caller's thread, with no flow or once it has given up on its flow."""
         try:
-            grant = self.context.fallback.admit(request)
+            ledger = self.context.fallback.admit(request, (), {})
         except Refused as refused:
-            raise refused.public(refused.now_ms) from None
-        if grant is None:
+            raise refused.public from None
+        if ledger is None:
             raise RateLimiterUnavailable(reason) from None
-        return grant
+        return ledger
 
     def abandon(self, request: Request) -> Flow[None]:
         """Its caller left before it had the lease, so nothing is owed."""
-        request.abandoned = True
+        request.is_abandoned = True
         if request.nudge:
             request.nudge.set(None)
-        if request.grant:
-            yield from self.release_quietly(request.grant)
+        if request.ledger:
+            yield from self.release_quietly(request.ledger)
 
-    def release_quietly(self, grant: Grant) -> Flow[None]:
+    def release_quietly(self, ledger: Ledger) -> Flow[None]:
         with suppress(ShardgateError):  # the charge stands, which errs on the safe side
-            yield from adjustment.release(self.context, grant)
+            yield from adjustment.release(self.context, ledger)
 
     def peek(self, chain_key: ChainKey, arrived: float) -> Flow[Status]:
         context = self.context
@@ -91,7 +94,7 @@ class Engine:
         chain = yield from context.loader.resolve(table, chain_key)
 
         def read(link: Link) -> Flow[Status]:
-            bucket = context.open_bucket(link.spec, table.deadline)
+            bucket = context.buckets.open(link.spec, table.deadline)
             family = yield from bucket.survey()
             yield from bucket.catch_up(family.values())
             return status_of(
@@ -108,46 +111,41 @@ class Engine:
     def drain(self) -> Flow[None]:
         """Return prepaid tokens, and let writes in flight finish, within one timeout."""
         context = self.context
-        deadline = context.new_deadline()
+        deadline = context.buckets.new_deadline()
         while context.env.monotonic() < deadline:
             yield from context.prepay.return_all(deadline)
-            if context.lanes.is_idle:
+            if context.buckets.is_idle:
                 return
             yield Sleep(0.005)
 
-    def _refuse_again(self, request: Request, refused: Refused) -> None:
-        """A short cut for a flood: the rejection cache's last answer, if it would give it again."""
-        context, holding = self.context, refused.slowest
-        spec, now_ms = holding.link.spec, context.env.now_ms()
-        chain = context.policies.fresh_chain(request.chain_key, now_ms)
-        if (
-            chain is not None
-            and chain.links[0] is holding.link
-            and request.demand.get(spec.key.resource) == holding.amounts
-            and holding.view.last_refusal(spec, holding.amounts, now_ms) is refused.refusal
-            and not context.breaker.is_open()
-        ):
-            raise refused.public(now_ms)
+    def _refuse_again(self, request: Request, chain: Chain, now_ms: int) -> None:
+        """For a flood on a lone bucket. Others' retry times would have to be looked at too."""
+        if len(chain.links) == 1:
+            link = chain.links[0]
+            amounts, view = (
+                link.amounts(request.demand),
+                self.context.buckets.repository.peek(link.spec),
+            )
+            if refusal := view.last_refusal(link.spec, amounts, now_ms):
+                raise exceeded([(refusal.reading, amounts)], refusal.admits_at_ms, now_ms)
 
-    def _grant_prepaid(self, request: Request, start: Callable[[Flow[Any]], None]) -> Grant | None:
+    def _grant_prepaid(
+        self, request: Request, chain: Chain, now_ms: int, start: Start
+    ) -> Ledger | None:
         """Only if blocks cover every bucket, and nothing else about the request needs judging."""
         context = self.context
-        now_ms = context.env.now_ms()
-        chain = context.policies.fresh_chain(request.chain_key, now_ms)
-        if chain is None or chain.disabled or not chain.defines(request.demand):
+        if not chain.defines(request.demand):
             return None
-        holdings = [
-            Holding(link, context.repository._peek(link.spec), link.amounts(request.demand))
-            for link in chain.links
-        ]
-        for holding in holdings:
-            if too_large(holding) or context.unmetered.bears_on(holding.link.spec.key):
+        claims = claims_as_last_seen(chain, request.demand, context.buckets)
+        for claim in claims:
+            if claim.too_large() or context.fallback.bears_on(claim):
                 return None
-        owing = [holding for holding in holdings if holding.amounts]
-        if context.breaker.is_open() or not context.prepay.cover_all(owing, now_ms):
+        owing = [claim for claim in claims if claim.amounts]
+        results = context.prepay.cover_all(owing, now_ms)
+        if results is None:
             return None
-        for holding in owing:
-            if restock := context.prepay.note_demand(holding, now_ms):
+        for claim in owing:
+            if restock := context.prepay.note_demand(claim, now_ms):
                 start(restock)
-        request.trace.route = "prepaid"
-        return Grant(chain, holdings, request.demand, context.env)
+        request.cost = Cost(route="prepaid")
+        return open_ledger(context.env, chain, request.demand, claims, results)

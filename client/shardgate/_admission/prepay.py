@@ -16,15 +16,18 @@ from shardgate_core.effects import Flow, Signal, Spawn, Wait, attempt_all
 from shardgate_core.state import Amounts
 from shardgate_core.table import Environment
 
-from .._bucket.lanes import Lanes
-from .._bucket.receipts import Order, Receipt, Trace, less, sum_amounts
-from .._bucket.repository import View
+from .._bucket.buckets import Buckets
+from .._bucket.cache import View
+from .._bucket.receipts import Receipt
+from .._bucket.withdrawals import Cost, Debit, Result
+from .._model.amounts import less, sum_amounts
 from .._model.atomic import Atomic
 from .._model.lru import Lru
 from .._model.settings import Settings
 from .._policy.chain import Link
-from .request import Holding
+from .tokens import TokenClaim
 
+_PREPAID: Final = Cost(route="prepaid")
 _STEADY_REQUESTS: Final = 8  # within one horizon; also how often to think of another block
 _SMALLEST_BLOCK_REQUESTS: Final = 4
 _BALANCE_FRACTION: Final = 0.1  # the most of a shard's balance that one block takes
@@ -54,7 +57,9 @@ class _Block:
 
 
 @dataclass
-class _Purse:
+class _Stock:
+    """One bucket's blocks, and the demand that sizes the next."""
+
     since_ms: int
     requests: int = 0
     demand: dict[str, int] = field(default_factory=dict)
@@ -65,49 +70,54 @@ class _Purse:
 
 
 class Prepay:
-    def __init__(self, env: Environment, settings: Settings, lanes: Lanes) -> None:
+    def __init__(self, env: Environment, settings: Settings, buckets: Buckets) -> None:
         self._env = env
         self._settings = settings
-        self._lanes = lanes
+        self._buckets = buckets
         self._horizon_ms = round(settings.prepay_seconds * 1000)
-        self._purses: Lru[Link, _Purse] = Lru()
+        self._stocks: Lru[Link, _Stock] = Lru()
         self._open_blocks: dict[_Block, Signal[None]] = {}
 
-    def cover_all(self, holdings: Sequence[Holding], now_ms: int) -> bool:
-        """On any thread. Pay for every holding from blocks, or for none."""
-        spent: list[tuple[Holding, _Block]] = []
-        for holding in holdings:
-            block = self._spend(holding, now_ms)
+    def cover_all(
+        self, claims: Sequence[TokenClaim], now_ms: int
+    ) -> dict[TokenClaim, Result] | None:
+        """On any thread. Pay for every claim from blocks, or for none."""
+        spent: dict[TokenClaim, _Block] = {}
+        for claim in claims:
+            block = self._spend(claim, now_ms)
             if block is None:
-                for earlier, its_block in spent:
+                for earlier, its_block in spent.items():
                     its_block.put_back(earlier.amounts)
-                return False
-            spent.append((holding, block))
-        for holding, block in spent:
-            state, terms, _, counter_prefix = block.receipt
-            holding.receipts = [Receipt(state, terms, holding.amounts, counter_prefix)]
-            holding.reading = holding.last_seen(now_ms)
-        return True
+                return None
+            spent[claim] = block
+        return {
+            claim: Result([block.receipt._replace(amounts=claim.amounts)], None, _PREPAID)
+            for claim, block in spent.items()
+        }
 
-    def note_demand(self, holding: Holding, now_ms: int) -> Flow[None] | None:
+    def note_demand(self, claim: TokenClaim, now_ms: int) -> Flow[None] | None:
         """On any thread. Now and then it returns a flow to start, which may order a block."""
-        purse = self._purses.peek(holding.link)
-        if purse is None:
+        stock = self._stocks.peek(claim.link)
+        if stock is None:
             return None
-        purse.uncounted.append((holding.amounts, now_ms))
-        if purse.is_counting or len(purse.uncounted) < _STEADY_REQUESTS:
+        stock.uncounted.append((claim.amounts, now_ms))
+        if stock.is_counting or len(stock.uncounted) < _STEADY_REQUESTS:
             return None
-        purse.is_counting = True
-        return self._restock(holding.link, holding.view, purse)
+        stock.is_counting = True
+        return self._restock(claim.link, claim.view, stock)
 
-    def cover(self, holding: Holding, now_ms: int) -> Flow[bool]:
-        """Pay for a holding from a block, if one covers it. This never waits."""
-        purse = self._purses.get(holding.link) or self._purses.put(holding.link, _Purse(now_ms))
-        purse.is_counting = False  # the caller that set it may have been interrupted
-        is_covered = self.cover_all([holding], now_ms)
-        if restock := self.note_demand(holding, now_ms):
-            yield Spawn(restock)
-        return is_covered
+    def cover_any(
+        self, claims: Sequence[TokenClaim], now_ms: int
+    ) -> Flow[dict[TokenClaim, Result]]:
+        """Pay for those claims that a block covers. This never waits."""
+        results: dict[TokenClaim, Result] = {}
+        for claim in claims:
+            stock = self._stocks.get(claim.link) or self._stocks.put(claim.link, _Stock(now_ms))
+            stock.is_counting = False  # the caller that set it may have been interrupted
+            results |= self.cover_all([claim], now_ms) or {}
+            if restock := self.note_demand(claim, now_ms):
+                yield Spawn(restock)
+        return results
 
     def return_all(self, deadline: float) -> Flow[None]:
         def wait(returned: Signal[None]) -> Flow[None]:
@@ -117,73 +127,70 @@ class Prepay:
             block.end_early.set(None)
         yield from attempt_all([wait(returned) for returned in self._open_blocks.values()])
 
-    def _spend(self, holding: Holding, now_ms: int) -> _Block | None:
-        purse, monotonic = self._purses.peek(holding.link), self._env.monotonic()
-        for block in purse.blocks if purse else ():
+    def _spend(self, claim: TokenClaim, now_ms: int) -> _Block | None:
+        stock, monotonic = self._stocks.peek(claim.link), self._env.monotonic()
+        for block in stock.blocks if stock else ():
             is_valid = block.ordered_ms <= now_ms < block.until_ms and monotonic < block.deadline
-            if is_valid and block.spend(holding.amounts):
+            if is_valid and block.spend(claim.amounts):
                 return block
         return None
 
-    def _restock(self, link: Link, view: View, purse: _Purse) -> Flow[None]:
-        purse.is_counting = False
-        for _ in range(len(purse.uncounted)):
-            self._count(purse, *purse.uncounted.popleft())
-        if purse.is_ordering or purse.requests < _STEADY_REQUESTS:
+    def _restock(self, link: Link, view: View, stock: _Stock) -> Flow[None]:
+        stock.is_counting = False
+        for _ in range(len(stock.uncounted)):
+            self._count(stock, *stock.uncounted.popleft())
+        if stock.is_ordering or stock.requests < _STEADY_REQUESTS:
             return
-        if order := self._next_block(purse, view, self._env.now_ms()):
-            yield from self._order_block(link, purse, order)
+        if debit := self._next_block(link, stock, view):
+            yield from self._order_block(link, stock, debit)
 
-    def _count(self, purse: _Purse, amounts: Amounts, now_ms: int) -> None:
-        age_ms = now_ms - purse.since_ms
+    def _count(self, stock: _Stock, amounts: Amounts, now_ms: int) -> None:
+        age_ms = now_ms - stock.since_ms
         if abs(age_ms) > 2 * self._horizon_ms:
-            purse.since_ms, purse.requests, purse.demand = now_ms, 0, {}
+            stock.since_ms, stock.requests, stock.demand = now_ms, 0, {}
         elif age_ms > self._horizon_ms:  # keep the rate, and let the older half go
-            purse.since_ms, purse.requests = now_ms - age_ms // 2, purse.requests // 2
-            purse.demand = {name: total // 2 for name, total in purse.demand.items()}
-        purse.requests += 1
+            stock.since_ms, stock.requests = now_ms - age_ms // 2, stock.requests // 2
+            stock.demand = {name: total // 2 for name, total in stock.demand.items()}
+        stock.requests += 1
         for name, amount in amounts.items():
-            purse.demand[name] = purse.demand.get(name, 0) + amount
+            stock.demand[name] = stock.demand.get(name, 0) + amount
 
-    def _next_block(self, purse: _Purse, view: View, now_ms: int) -> Order | None:
-        """An order for as much as was asked lately, once less than half of that is left."""
+    def _next_block(self, link: Link, stock: _Stock, view: View) -> Debit | None:
+        """As much as was asked lately, once less than half of that is left."""
+        now_ms = self._env.now_ms()
         soon_ms = now_ms + self._horizon_ms // 8
-        left = sum_amounts(block.left.get() for block in purse.blocks if block.until_ms > soon_ms)
-        if not view.last or all(2 * left.get(n, -1) >= total for n, total in purse.demand.items()):
+        left = sum_amounts(block.left.get() for block in stock.blocks if block.until_ms > soon_ms)
+        if not view.last or all(2 * left.get(n, -1) >= total for n, total in stock.demand.items()):
             return None
         fraction = 1.0
         for name, held in balances(next(iter(view.last.values())), now_ms).items():
-            if purse.demand.get(name):
-                fraction = min(fraction, held * _BALANCE_FRACTION / purse.demand[name])
-        requests = int(purse.requests * fraction)
-        size = {name: total * requests // purse.requests for name, total in purse.demand.items()}
+            if stock.demand.get(name):
+                fraction = min(fraction, held * _BALANCE_FRACTION / stock.demand[name])
+        requests = int(stock.requests * fraction)
+        size = {name: total * requests // stock.requests for name, total in stock.demand.items()}
         if requests < _SMALLEST_BLOCK_REQUESTS or all(2 * left.get(n, -1) >= size[n] for n in size):
             return None
-        deadline = self._env.monotonic() + self._settings.budget_seconds
-        return Order(size, "", deadline, Trace(), requests=requests)
+        return Debit(size, link.counter_prefix, self._buckets.new_deadline(), requests)
 
-    def _order_block(self, link: Link, purse: _Purse, order: Order) -> Flow[None]:
+    def _order_block(self, link: Link, stock: _Stock, debit: Debit) -> Flow[None]:
         env = self._env
         ordered_ms, deadline = env.now_ms(), env.monotonic() + self._settings.prepay_seconds
-        order.counter_prefix = link.counter_prefix
-        purse.is_ordering = True
-        outcome = yield from self._lanes.debit(link.spec, order)
-        purse.is_ordering = False
-        if outcome is not None:
-            purse.requests, purse.demand = 0, {}
+        stock.is_ordering = True
+        result = yield from self._buckets.withdraw(link.spec, debit)
+        stock.is_ordering = False
+        if result.failure:
+            stock.requests, stock.demand = 0, {}
             return
-        for receipt in order.receipts:
+        for receipt in result.receipts:
             until_ms = min(ordered_ms + self._horizon_ms, receipt.state.boundary_ms)
             block = _Block(receipt, Atomic(receipt.amounts), ordered_ms, until_ms, deadline)
             self._open_blocks[block] = Signal()
-            purse.blocks += (block,)
-            yield Spawn(self._return_rest(link, purse, block))
+            stock.blocks += (block,)
+            yield Spawn(self._return_rest(link, stock, block))
 
-    def _return_rest(self, link: Link, purse: _Purse, block: _Block) -> Flow[None]:
+    def _return_rest(self, link: Link, stock: _Stock, block: _Block) -> Flow[None]:
         yield Wait(block.end_early, block.deadline)
-        purse.blocks = tuple(other for other in purse.blocks if other is not block)
+        stock.blocks = tuple(other for other in stock.blocks if other is not block)
         left, _ = block.left.update(lambda _: {})
-        deadline = self._env.monotonic() + self._settings.budget_seconds
-        rest = block.receipt._replace(amounts=left)
-        yield from self._lanes.give_back_quietly(link.spec, [rest], deadline)
+        yield from self._buckets.give_back(link.spec, [block.receipt._replace(amounts=left)])
         self._open_blocks.pop(block).set(None)

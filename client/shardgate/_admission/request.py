@@ -1,68 +1,24 @@
-"""One call to `acquire`, checked, and what it comes to hold."""
+"""One call to `acquire`, checked. It lives as long as that call."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Final, Protocol
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Final
 
 from shardgate_core.effects import Signal
-from shardgate_core.state import Amounts
-from shardgate_core.table import Environment
 
-from .._bucket.reading import Reading, Refusal
-from .._bucket.receipts import Receipt, Trace, sum_amounts
-from .._bucket.repository import View
+from .._bucket.withdrawals import Cost
 from .._model.limit import Limit, check_limits
 from .._model.validation import check_amounts, check_entity_id, check_number, check_resource
-from .._policy.chain import Chain, ChainKey, Demand, Link
+from .._policy.chain import ChainKey, Demand
+from .ledger import Ledger
 
 MAX_RESOURCES: Final = 16
 _LONGEST_WAIT_SECONDS: Final = 86_400
+_NO_COST: Final = Cost()
 
 
 class CallerLeft(Exception):
     """Ends the flow of a request that was abandoned. Nobody is there to catch it."""
-
-
-class Tally(Protocol):
-    """A count, kept in this process alone, of tokens that the table does not know were taken."""
-
-    def take(self, last_seen: Reading, amounts: Amounts, *, forced: bool) -> Refusal | None:
-        """Count `amounts` against a bucket, or say why not. Forced ones may be negative."""
-
-
-@dataclass(slots=True, eq=False)
-class Holding:
-    """A request's stake in one bucket."""
-
-    link: Link
-    view: View
-    amounts: Amounts
-    receipts: list[Receipt] = field(default_factory=list)
-    reading: Reading | None = None  # as of its latest write
-    busy: Signal[None] | None = None  # while an adjustment is being written
-    inherited: Amounts = field(default_factory=dict)  # paid before a fork, so not to be refunded
-    is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
-    tallies: Sequence[Tally] = ()  # where what is not paid is counted
-    tallied: Amounts = field(default_factory=dict)
-
-    def paid(self) -> Amounts:
-        return sum_amounts([self.inherited, *(receipt.amounts for receipt in self.receipts)])
-
-    def last_seen(self, now_ms: int) -> Reading:
-        return self.view.reading(self.link.spec, now_ms)
-
-
-@dataclass(slots=True)
-class Grant:
-    chain: Chain | None  # None if it is degraded, as its policy may then be a guess
-    holdings: list[Holding]
-    demand: Demand  # as adjusted so far
-    taken_in: Environment  # a forked child has another
-    reported: bool = False  # by `adjust` or `settle`
-
-    @property
-    def degraded(self) -> bool:
-        return self.chain is None
 
 
 @dataclass(slots=True)
@@ -72,9 +28,10 @@ class Request:
     wait_seconds: float
     arrived: float = 0  # on the monotonic clock
     answers_before: int = 0  # the breaker's count, as the present attempt began
-    trace: Trace = field(default_factory=Trace)
-    grant: Grant | None = None
-    abandoned: bool = False
+    cost: Cost = _NO_COST  # so far
+    is_degraded: bool = False  # `on_unavailable` had the last word
+    is_abandoned: bool = False  # by its caller
+    ledger: Ledger | None = None  # once it is admitted, in case it is then abandoned
     nudge: Signal[None] | None = None  # ends its present wait
 
     @property

@@ -7,27 +7,30 @@ cannot starve a large one, and a line costs no more calls than one caller.
 import itertools
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from shardgate_core.arithmetic import accrual_ms
 from shardgate_core.effects import Flow, Signal, Wait
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import Amounts
 from shardgate_core.transitions import first_shard
 
 from .._bucket.reading import Reading
-from .._bucket.receipts import less, sum_amounts
+from .._model.amounts import less, sum_amounts
 from .._model.errors import RateLimitExceeded
-from .admission import Admission
+from .admission import admit
 from .context import Context
+from .ledger import Ledger
 from .refusal import Refused, exceeded
-from .request import CallerLeft, Grant, Holding, Request
+from .request import CallerLeft, Request
+from .tokens import TokenClaim, claims_of
 
 
 @dataclass(eq=False)
 class _Waiter:
     ticket: int
     request: Request
-    holdings: Sequence[Holding] = ()  # its own buckets, for its refusal
+    claims: Sequence[TokenClaim] = ()  # its own buckets, for its refusal
     amounts: Amounts = field(default_factory=dict)  # of the bucket that it is in line for
     line: "_Line | None" = None
 
@@ -70,7 +73,7 @@ class _Line:
             if missing > 0 and rule.name in amounts:
                 ready_ms = rule.until_ms
                 if not rule.is_quota:
-                    accrued_ms = self._read_ms - (-missing * rule.period_ms // rule.refill)
+                    accrued_ms = self._read_ms + accrual_ms(rule, missing)
                     ready_ms = min(accrued_ms, rule.until_ms or accrued_ms)
                 soonest_ms = max(soonest_ms, ready_ms)
         return soonest_ms
@@ -89,7 +92,7 @@ class WaitingRoom:
         self._lines: dict[BucketKey, _Line] = {}
         self._tickets = itertools.count()
 
-    def admit(self, request: Request) -> Flow[Grant]:
+    def admit(self, request: Request) -> Flow[Ledger]:
         """Refuses as soon as it is clear that the wait cannot be met."""
         env = self._context.env
         waiter = _Waiter(next(self._tickets), request)
@@ -98,11 +101,11 @@ class WaitingRoom:
             while True:
                 yield from self._await_head(waiter)
                 try:
-                    return (yield from Admission(self._context, request).run())
+                    return (yield from admit(self._context, request))
                 except Refused as refused:
-                    if not self._can_wait_until(request, refused.admits_at_ms):
+                    if not self._can_wait_until(request, refused.refusal.admits_at_ms):
                         raise
-                    seconds = (refused.admits_at_ms - env.now_ms()) / 1000
+                    seconds = (refused.refusal.admits_at_ms - env.now_ms()) / 1000
                     line = self._join(waiter, refused)
                 if line.waiters[0] is waiter:
                     yield from _pause(request, env.monotonic() + seconds)
@@ -112,7 +115,7 @@ class WaitingRoom:
     def _can_wait_until(self, request: Request, at_ms: int) -> bool:
         env = self._context.env
         seconds = max(1, at_ms - env.now_ms()) / 1000
-        return seconds <= request.waits_until - env.monotonic() and not request.abandoned
+        return seconds <= request.waits_until - env.monotonic() and not request.is_abandoned
 
     def _await_head(self, waiter: _Waiter) -> Flow[None]:
         request, line = waiter.request, waiter.line
@@ -128,25 +131,22 @@ class WaitingRoom:
 
     def _refusal(self, waiter: _Waiter, admits_at_ms: int) -> RateLimitExceeded:
         """In terms of its own buckets. One that this process has not seen is taken to be full."""
-        now_ms, holdings = self._context.env.now_ms(), []
-        for holding in waiter.holdings:
-            seen = holding.last_seen(now_ms)
+        now_ms, shown = self._context.env.now_ms(), []
+        for claim in waiter.claims:
+            seen = claim.last_seen(now_ms)
             states = seen.states or [first_shard(seen.key, seen.sizing, now_ms, 0)]
-            holdings.append(replace(holding, reading=seen._replace(states=states)))
-        return exceeded(holdings, admits_at_ms, now_ms)
+            shown.append((seen._replace(states=states), claim.amounts))
+        return exceeded(shown, admits_at_ms, now_ms)
 
     def _join_existing_line(self, waiter: _Waiter) -> None:
         context, request = self._context, waiter.request
         chain = context.policies.last_known_chain(request.chain_key) if self._lines else None
-        holdings = [
-            Holding(link, context.repository._view(link.spec), link.amounts(request.demand))
-            for link in (chain.links if chain else ())
-        ]
-        for holding in holdings:
-            line = self._lines.get(holding.link.spec.key)
-            if line and holding.amounts.keys() & line.waiters[0].amounts.keys():
-                waiter.holdings = holdings
-                self._enter(waiter, line, holding.amounts)
+        claims = claims_of(chain, request.demand, context.buckets) if chain else []
+        for claim in claims:
+            line = self._lines.get(claim.link.spec.key)
+            if line and claim.amounts.keys() & line.waiters[0].amounts.keys():
+                waiter.claims = claims
+                self._enter(waiter, line, claim.amounts)
                 return
 
     def _join(self, waiter: _Waiter, refused: Refused) -> _Line:
@@ -155,7 +155,7 @@ class WaitingRoom:
             line.note(reading)
         else:
             line = self._lines[key] = _Line(key, reading)
-        waiter.holdings = refused.holdings
+        waiter.claims = refused.claims
         if waiter.line is not line:
             self._leave(waiter)
             self._enter(waiter, line, refused.slowest.amounts)
@@ -178,8 +178,8 @@ class WaitingRoom:
 
 
 def _pause(request: Request, deadline: float) -> Flow[None]:
-    if not request.abandoned:
+    if not request.is_abandoned:
         request.nudge = Signal()
         yield Wait(request.nudge, deadline)
-    if request.abandoned:
+    if request.is_abandoned:
         raise CallerLeft

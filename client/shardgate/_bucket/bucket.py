@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from shardgate_core import shards, transitions, writes
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.shards import Family, Written
-from shardgate_core.state import NO_DELTA, Amounts, BucketState, Delta
+from shardgate_core.state import MAX_SHARD_COUNT, NO_DELTA, Amounts, BucketState, Delta
 from shardgate_core.table import Table
 
 from .._model.settings import Settings
@@ -29,7 +29,7 @@ class Bucket:
         self.spec = spec
         self.settings = settings
         self.repository = repository
-        self.view = repository._view(spec)
+        self.view = repository.view_of(spec)
         self.now_ms = table.env.now_ms
         self._loader = loader
         self._seen: Family = {}
@@ -47,6 +47,13 @@ class Bucket:
             if state.family == self.view.family and not state.held
         }
         return own | self.view.trusted(self.spec, self.now_ms())
+
+    def short_shards(self, amounts: Amounts) -> set[int]:
+        """Those that are known not to cover `amounts`."""
+        if not self.view.has_short_shard(amounts):
+            return set()
+        known = self.known()
+        return known.keys() - self.reading(known.values()).covering_shards(amounts)
 
     def forget_seen(self) -> None:
         self._seen.clear()
@@ -77,6 +84,9 @@ class Bucket:
             # A stamp that is newer still is of a policy that was removed by hand.
             self._checked_stamps |= newer
         return bool(newer)
+
+    def read(self, shard: int) -> Flow[BucketState | None]:
+        return shards.read_one(self.table, self.spec.key, shard)
 
     def resolve(self, shard: int, state: BucketState | None) -> Flow[BucketState]:
         """Turn what was found at `shard` into a live image, which may be yet to be stored."""
@@ -135,6 +145,19 @@ class Bucket:
     def store(self, before: BucketState, after: BucketState) -> Flow[Written]:
         return self._noted(shards.store(self.table, before, after))
 
+    def double(self, hot: BucketState | None, typical: Amounts) -> Flow[BucketState | None]:
+        """`hot` is the image of the shard that ran hot, if known. Returns shard 0 if it split."""
+        observed_count = hot.shard_count if hot else self.view.count
+        if observed_count == MAX_SHARD_COUNT:
+            return None
+        root = hot if hot and hot.shard == 0 else (yield from self.read(0))
+        if root is None:
+            return None
+        self.note(root)
+        split = shards.double(self.table, root, observed_count, typical, raise_hot=True)
+        written = yield from self._noted(split)
+        return written.state if written.applied else None
+
     def pool_debts(self) -> Flow[None]:
         """Resize every shard, then pay each quota's debts from the others in one transaction.
 
@@ -181,7 +204,7 @@ class Bucket:
         def from_now(state: BucketState) -> dict[str, int]:
             return {rule.name: now_ms + rule.period_ms for rule in state.unopened_quotas}
 
-        root = (yield from shards.read_one(self.table, after.key, 0)) if after.shard else None
+        root = (yield from self.read(0)) if after.shard else None
         while root is not None:
             if (yield from self.catch_up([root])):
                 return None

@@ -5,11 +5,11 @@ from shardgate_core.shards import Family
 from shardgate_core.state import OWN_USE, BucketState, Writer
 from shardgate_core.transitions import first_shard
 
+from .._model.amounts import sum_amounts
 from .._model.status import ShardStatus, Status
 from .._model.validation import from_milli
 from .._policy.spec import BucketSpec
 from .reading import Reading
-from .receipts import sum_amounts
 
 
 def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) -> Status:

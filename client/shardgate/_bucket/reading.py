@@ -11,7 +11,7 @@ from shardgate_core.arithmetic import (
     pooled_covered_at_ms,
 )
 from shardgate_core.keys import BucketKey
-from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
+from shardgate_core.state import MAX_SHARD_COUNT, NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import project
 
 from .._model.status import LimitStatus
@@ -117,9 +117,10 @@ class Reading(NamedTuple):
 
 
 def _total(states: list[BucketState], name: str, now_ms: int) -> int:
+    """The shards seen stand for the rest, each by its share of the bucket."""
     seen = sum(balance(state, state.limits[name], now_ms) for state in states)
-    finest = max(state.shard_count for state in states)
-    return seen * finest // sum(finest // state.shard_count for state in states)
+    parts_seen = sum(MAX_SHARD_COUNT // state.shard_count for state in states)
+    return seen * MAX_SHARD_COUNT // parts_seen
 
 
 def _ready_ms(states: list[BucketState], amounts: Amounts, now_ms: int, contended: bool) -> int:

@@ -10,8 +10,9 @@ from shardgate_core import shards, writes
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.state import Amounts, BucketState, Delta
 
+from .._model.amounts import less, sum_amounts
 from .bucket import Bucket
-from .receipts import Receipt, counters_of, less, sum_amounts, terms_of
+from .receipts import Receipt, counters_of, terms_of
 
 logger = logging.getLogger("shardgate")
 

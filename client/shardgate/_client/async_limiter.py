@@ -8,7 +8,8 @@ from typing import Any, Final, Self
 
 from shardgate_core.errors import ShardgateError
 
-from .._admission.request import Grant, Request, make_chain_key, make_request
+from .._admission.ledger import Ledger
+from .._admission.request import Request, make_chain_key, make_request
 from .._model.errors import RateLimitExceeded
 from .._model.limit import Limit
 from .._model.status import Status
@@ -95,29 +96,29 @@ class AsyncRateLimiter(BaseLimiter):
         runtime, engine = started = self._in_process.get()
         try:
             try:
-                grant = await self._begin(started, request) or await runtime.run_async(
+                ledger = await self._begin(started, request) or await runtime.run_async(
                     engine.acquire(request), request.wait_seconds + self._settings.timeout
                 )
             except NoAnswer as error:
-                grant = started.answer_alone(request, error)
+                ledger = started.answer_alone(request, error)
             self._report(request, None)
-            return AsyncLease(grant, refund_on_error, self._change_lease)
+            return AsyncLease(ledger, refund_on_error, self._change_lease)
         except BaseException as error:
             self._end_without_lease(started, request, error)
             raise
 
-    async def _begin(self, started: Started, request: Request) -> Grant | None:
+    async def _begin(self, started: Started, request: Request) -> Ledger | None:
         """A loop over answers that need no waiting must not starve other tasks."""
         try:
-            grant = started.engine.begin(request, started.runtime.start)
+            ledger = started.engine.begin(request, started.runtime.start)
         except ShardgateError as error:
-            is_cached = isinstance(error, RateLimitExceeded) and not request.trace.degraded
+            is_cached = isinstance(error, RateLimitExceeded) and not request.is_degraded
             if is_cached or self._has_hurried_too_long():
                 await asyncio.sleep(0)
             raise
-        if grant and self._has_hurried_too_long():
+        if ledger and self._has_hurried_too_long():
             await asyncio.sleep(0)
-        return grant
+        return ledger
 
     def _has_hurried_too_long(self) -> bool:
         task_id, now = id(asyncio.current_task()), time.monotonic()

@@ -12,7 +12,8 @@ from shardgate_core.state import Writer
 from shardgate_core.table import Environment
 
 from .._admission.engine import Engine
-from .._admission.request import Grant, Request
+from .._admission.ledger import Ledger
+from .._admission.request import Request
 from .._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
 from .._model.events import Decision, Event
 from .._model.settings import DEFAULT_WCU_PER_SECOND, OnUnavailable, Settings
@@ -42,10 +43,10 @@ class Started(NamedTuple):
         self.runtime.close()
 
     def abandon(self, request: Request) -> None:
-        request.abandoned = True
+        request.is_abandoned = True
         self.runtime.start(self.engine.abandon(request))
 
-    def answer_alone(self, request: Request, error: NoAnswer) -> Grant:
+    def answer_alone(self, request: Request, error: NoAnswer) -> Ledger:
         self.abandon(request)
         return self.engine.answer_alone(request, str(error))
 
@@ -115,16 +116,16 @@ class BaseLimiter:
         """Called in the caller's own thread or task, once the decision is final."""
         if self._on_event is None and not logger.isEnabledFor(logging.DEBUG):
             return
-        trace = request.trace
+        cost = request.cost
         event = Event(
             entity_id=request.chain_key.entity_id,
             resource=request.chain_key.resources[0],
             decision=_DECISIONS.get(type(error), "error"),
-            route=trace.route,
-            calls=trace.calls,
+            route=cost.route,
+            calls=cost.calls,
             latency_seconds=self._backend.monotonic() - request.arrived,
-            degraded=trace.degraded,
-            shards_doubled_to=trace.shards_doubled_to,
+            degraded=request.is_degraded,
+            shards_doubled_to=cost.shards_doubled_to,
         )
         logger.debug("%r", event)
         try:

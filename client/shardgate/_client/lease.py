@@ -8,7 +8,7 @@ from shardgate_core.effects import Flow
 
 from .._admission import adjustment
 from .._admission.engine import Engine
-from .._admission.request import Grant
+from .._admission.ledger import Ledger
 from .._model.headers import rate_limit_headers
 from .._model.status import LimitStatus, tightest
 from .._model.validation import MAX_AMOUNT, check_amounts, from_milli, suggestion
@@ -17,19 +17,19 @@ Operation = Callable[[Engine], Flow[None]]
 
 
 class _BaseLease:
-    def __init__(self, grant: Grant, refund_on_error: bool) -> None:
-        self._grant = grant
+    def __init__(self, ledger: Ledger, refund_on_error: bool) -> None:
+        self._ledger = ledger
         self._refund_on_error = refund_on_error
 
     @property
     def degraded(self) -> bool:
         """Admitted by `on_unavailable`, without DynamoDB's word."""
-        return self._grant.degraded
+        return self._ledger.is_degraded
 
     @property
     def consumed(self) -> dict[str, float]:
         """What is charged on the resource that `acquire` named, adjustments included."""
-        amounts = next(iter(self._grant.demand.values()))
+        amounts = next(iter(self._ledger.demand.values()))
         return {name: from_milli(amount) for name, amount in amounts.items()}
 
     @property
@@ -38,8 +38,12 @@ class _BaseLease:
 
         On a sharded bucket, the shards that this process has seen stand for the rest.
         """
-        holdings = self._grant.holdings
-        return tuple(s for h in holdings if h.reading for s in h.reading.statuses(h.amounts))
+        return tuple(
+            status
+            for account in self._ledger.accounts
+            if account.reading
+            for status in account.reading.statuses(account.amounts)
+        )
 
     @property
     def limits(self) -> dict[str, LimitStatus]:
@@ -53,32 +57,34 @@ class _BaseLease:
     def _change(
         self, amounts: Mapping[str, float], resource: str | None, relative: bool
     ) -> Operation:
-        grant = self._grant
+        ledger = self._ledger
         checked = check_amounts("amounts", amounts, least=-MAX_AMOUNT if relative else 0)
-        name = next(iter(grant.demand)) if resource is None else resource
-        if name not in grant.demand:
-            raise ValueError(f"this lease is not on {name!r}." + suggestion(name, grant.demand))
+        name = next(iter(ledger.demand)) if resource is None else resource
+        if name not in ledger.demand:
+            raise ValueError(f"this lease is not on {name!r}." + suggestion(name, ledger.demand))
         return lambda engine: adjustment.adjust(
-            engine.context, grant, name, checked, relative=relative
+            engine.context, ledger, name, checked, relative=relative
         )
 
     def _release(self, engine: Engine) -> Flow[None]:
-        return adjustment.release(engine.context, self._grant)
+        return adjustment.release(engine.context, self._ledger)
 
     def _release_quietly(self, engine: Engine) -> Flow[None]:
-        return engine.release_quietly(self._grant)
+        return engine.release_quietly(self._ledger)
 
     def _refunds(self, error: BaseException | None) -> bool:
-        return self._refund_on_error and isinstance(error, Exception) and not self._grant.reported
+        return (
+            self._refund_on_error and isinstance(error, Exception) and not self._ledger.is_reported
+        )
 
 
 class Lease(_BaseLease):
     """The charge stands unless changed. It may be used with or without `with`, from any thread."""
 
     def __init__(
-        self, grant: Grant, refund_on_error: bool, run: Callable[[Operation], None]
+        self, ledger: Ledger, refund_on_error: bool, run: Callable[[Operation], None]
     ) -> None:
-        super().__init__(grant, refund_on_error)
+        super().__init__(ledger, refund_on_error)
         self._run = run
 
     def adjust(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
@@ -107,9 +113,9 @@ class AsyncLease(_BaseLease):
     """`Lease`, awaited. A write that has begun goes on if the caller is cancelled."""
 
     def __init__(
-        self, grant: Grant, refund_on_error: bool, run: Callable[[Operation], Awaitable[None]]
+        self, ledger: Ledger, refund_on_error: bool, run: Callable[[Operation], Awaitable[None]]
     ) -> None:
-        super().__init__(grant, refund_on_error)
+        super().__init__(ledger, refund_on_error)
         self._run = run
 
     async def adjust(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:

@@ -37,13 +37,13 @@ class RateLimiter(BaseLimiter):
         runtime, engine = started = self._in_process.get()
         try:
             try:
-                grant = engine.begin(request, runtime.start) or runtime.run(
+                ledger = engine.begin(request, runtime.start) or runtime.run(
                     engine.acquire(request), request.wait_seconds + self._settings.timeout
                 )
             except NoAnswer as error:
-                grant = started.answer_alone(request, error)
+                ledger = started.answer_alone(request, error)
             self._report(request, None)
-            return Lease(grant, refund_on_error, self._change_lease)
+            return Lease(ledger, refund_on_error, self._change_lease)
         except BaseException as error:
             self._end_without_lease(started, request, error)
             raise

@@ -24,11 +24,8 @@ def try_refill_bucket(table: Table, image: BucketState, used: Amounts) -> Flow[b
 def _is_worth_refilling(state: BucketState, used: Amounts, now_ms: int) -> bool:
     if now_ms >= state.valid_until_ms:
         return False  # only a client knows the policy that comes next
-    low = [
-        rule
-        for rule in state.rules
-        if not rule.soft and state.limits[rule.name].tokens < 2 * used.get(rule.name, 0) > 0
-    ]
+    in_use = [rule for rule in state.rules if not rule.soft and used.get(rule.name, 0) > 0]
+    low = [rule for rule in in_use if state.limits[rule.name].tokens < 2 * used[rule.name]]
     refilled = transitions.refill(state, now_ms) if low else state
     # A bucket that spends all it accrues gains too little to spare any client the slow path.
     return any(

@@ -16,6 +16,16 @@ def accrue(units: int, gain: int, full: int) -> int:
     return max(units, min(full, units + gain))
 
 
+def accrual(rule: Rule, elapsed_ms: int) -> int:
+    """What a whole bucket's rate gains in that time, if it has room."""
+    return elapsed_ms * rule.refill // rule.period_ms
+
+
+def accrual_ms(rule: Rule, amount: int) -> int:
+    """How long a whole bucket's rate takes to gain `amount`."""
+    return -(-amount * rule.period_ms // rule.refill)
+
+
 def rate_units(state: BucketState, limit: LimitState, now_ms: int) -> int:
     """The balance of a rate.
 
@@ -95,7 +105,7 @@ def pooled_covered_at_ms(states: list[BucketState], name: str, amount: int, now_
     # Shards stop accruing one by one as they fill, so search rather than divide. The search starts
     # from what would be too early even if none filled, and each rounded in the request's favour.
     rule = states[0].limits[name].rule
-    early_ms, step_ms = now_ms + max(0, missing - len(states)) * rule.period_ms // rule.refill, 1
+    early_ms, step_ms = now_ms + max(0, accrual_ms(rule, missing - len(states)) - 1), 1
     if suffices(early_ms):  # the images' rules differ
         early_ms = now_ms
     while not suffices(early_ms + step_ms):

@@ -8,6 +8,7 @@ import json
 from functools import lru_cache
 from typing import Any, Final
 
+from .arithmetic import accrual_ms
 from .errors import ConfigurationError
 from .keys import Item, parse_bucket_key
 from .schema import FORMAT_VERSION
@@ -217,6 +218,6 @@ def _expiry_ms(state: BucketState) -> int:
             expires_ms = max(expires_ms, rule.until_ms)
         else:
             missing = rule.capacity - min(0, limit.tokens)
-            fill_ms = missing * rule.period_ms // (rule.slowest_refill or rule.refill)
+            fill_ms = accrual_ms(rule._replace(refill=rule.slowest_refill or rule.refill), missing)
             expires_ms = max(expires_ms, last_debit_ms + fill_ms)
     return expires_ms + HOUR_MS

@@ -93,18 +93,18 @@ class CallChecks:
         if self._scenario.on_unavailable == "block" or not self._may_time_out(claim):
             raise Violation("needless fallback", f"{claim.process.name} did not chain_key DynamoDB")
 
-    def on_grant(self, claim, grant):
+    def on_grant(self, claim, ledger):
         is_sharded = self._sharded_write_ms[claim.entity_id, RESOURCE] > 0
-        self._unmetered.on_grant(claim, grant.degraded, is_sharded)
-        holdings = [holding for holding in grant.holdings if holding.is_metered]
-        buckets = [holding.link.spec.key[1:] for holding in holdings]
-        for bucket, holding in zip(buckets, holdings, strict=True):
-            for receipt in holding.receipts:
+        self._unmetered.on_grant(claim, ledger.is_degraded, is_sharded)
+        accounts = [account for account in ledger.accounts if account.is_metered]
+        buckets = [account.link.spec.key[1:] for account in accounts]
+        for bucket, account in zip(buckets, accounts, strict=True):
+            for receipt in account.receipts:
                 self._check_policy(claim, bucket, receipt.state.stamp)
             if self._is_disabled_throughout(bucket, claim):
                 raise Violation("stale policy", f"{bucket} admitted a call while disabled")
         possible, certain = self._chain(claim, claim.demand)
-        if not set(() if grant.degraded else certain) <= set(buckets) <= set(possible):
+        if not set(() if ledger.is_degraded else certain) <= set(buckets) <= set(possible):
             raise Violation("over-admission", f"{claim.entity_id} was charged to {buckets}")
         claim.held = _flat(possible, buckets)
         for (bucket, name), amount in claim.held.items():
@@ -221,7 +221,7 @@ class CallChecks:
                 for shape in spec.shapes
             )
         if isinstance(error, CallerLeft):
-            return claim.request.abandoned
+            return claim.request.is_abandoned
         return isinstance(error, RateLimitExceeded)
 
     def _may_time_out(self, claim):

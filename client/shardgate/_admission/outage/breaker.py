@@ -1,14 +1,15 @@
 """What is known of DynamoDB's health, and a circuit breaker that spares callers the timeout."""
 
 import logging
-from collections.abc import Callable
 from typing import Final
 
 from shardgate_core.effects import Flow, Sleep, Spawn
 from shardgate_core.errors import ConfigurationError, RateLimiterUnavailable, ShardgateError
-from shardgate_core.keys import Item
 from shardgate_core.replies import Outcome, Reply
-from shardgate_core.table import Table
+from shardgate_core.table import Environment, Table
+
+from ..._model.settings import Settings
+from ..._policy.documents import SYSTEM
 
 logger = logging.getLogger("shardgate")
 
@@ -27,11 +28,13 @@ class Breaker:
     in a frozen Lambda, it closes by the clock. Any thread may ask it questions.
     """
 
-    def __init__(self, monotonic: Callable[[], float], timeout: float) -> None:
+    def __init__(self, env: Environment, settings: Settings) -> None:
         self.answers = 0  # a request notes this as it begins
-        self._monotonic = monotonic
-        self._open_seconds = timeout + 2 * _PROBE_INTERVAL_SECONDS
-        self._shortest_outage_seconds = timeout / 2
+        self._env = env
+        self._settings = settings
+        self._monotonic = env.monotonic
+        self._open_seconds = settings.timeout + 2 * _PROBE_INTERVAL_SECONDS
+        self._shortest_outage_seconds = settings.timeout / 2
         self._answered_at = float("-inf")
         self._failed_requests = 0
         self._open_until = float("-inf")
@@ -77,10 +80,8 @@ class Breaker:
             logger.info("DynamoDB answers again")
         self._failed_requests = 0
 
-    def on_timeout(
-        self, answers_before: int, new_table: Callable[[], Table], key: Item
-    ) -> Flow[None]:
-        """Count a request that ran out of time. `key` is any item that a probe may read."""
+    def on_timeout(self, answers_before: int) -> Flow[None]:
+        """Count a request that ran out of time."""
         if self.is_open() or not self.is_outage(answers_before):
             return
         self._failed_requests += 1
@@ -88,15 +89,19 @@ class Breaker:
             logger.warning("DynamoDB is unavailable: %s", self._latest[1])
             self._open_until = self._monotonic() + self._open_seconds
             self._probes_left = _PROBES_WITHOUT_A_CALLER
-            yield Spawn(self._probe(new_table, key))
+            yield Spawn(self._probe())
 
-    def _probe(self, new_table: Callable[[], Table], key: Item) -> Flow[None]:
+    def _probe(self) -> Flow[None]:
+        any_item = {
+            "TableName": self._env.table_name,
+            "Key": SYSTEM.item_key(self._settings.namespace),
+        }
         while self._failed_requests >= _FAILED_REQUESTS_TO_OPEN and self._probes_left > 0:
             self._probes_left -= 1
             self._open_until = self._monotonic() + self._open_seconds
             yield Sleep(_PROBE_INTERVAL_SECONDS)
-            table = new_table()
+            table = Table(self._env, self._monotonic() + self._settings.budget_seconds)
             try:
-                yield from table.attempt("GetItem", {"TableName": table.env.table_name, "Key": key})
+                yield from table.attempt("GetItem", any_item)
             except ShardgateError:
                 return  # closed by now, or soon: let a caller see the error

@@ -6,20 +6,22 @@ process's own load, which a tenant can cause: it is then held to what the proces
 This makes no call and takes no lock, so a caller that its flow has failed can run it for itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 
 from shardgate_core.state import NEVER_MS
 from shardgate_core.table import Environment
 
+from ..._bucket.buckets import Buckets
 from ..._bucket.reading import Refusal
-from ..._bucket.receipts import less, sum_amounts
-from ..._bucket.repository import Repository
+from ..._bucket.withdrawals import Result
+from ..._model.amounts import less, negated, positive, sum_amounts
 from ..._model.settings import Settings
 from ..._policy.cache import PolicyCache
-from ..._policy.chain import Chain
-from ..refusal import check_sizes, refused
-from ..request import Grant, Holding, Request, Tally
+from ..ledger import Account, Ledger, Tally, open_ledger
+from ..refusal import refused
+from ..request import Request
+from ..tokens import TokenClaim, check_sizes, claims_as_last_seen
 from .breaker import Breaker
 from .local import LocalBuckets
 from .unmetered import UnmeteredUse
@@ -32,84 +34,113 @@ class Fallback:
         settings: Settings,
         breaker: Breaker,
         policies: PolicyCache,
-        repository: Repository,
-        unmetered: UnmeteredUse,
+        buckets: Buckets,
     ) -> None:
         self._env = env
         self._mode = settings.on_unavailable
         self._breaker = breaker
         self._policies = policies
-        self._repository = repository
-        self._unmetered = unmetered
+        self._buckets = buckets
+        self._unmetered = UnmeteredUse()
         self._local = LocalBuckets(settings.local_fraction)
 
-    def admit(self, request: Request, holdings: Sequence[Holding] = ()) -> Grant | None:
-        """None if it is to stay unanswered.
-
-        `holdings` are the request's, if it got as far as its policy. Some may be debited.
-        """
+    def admit(
+        self, request: Request, claims: Sequence[TokenClaim], results: Mapping[TokenClaim, Result]
+    ) -> Ledger | None:
+        """None if it is to stay unanswered. It has `claims` if it got as far as its policy."""
         if self._mode == "block":
             return None
         self._breaker.check_configuration(request.answers_before)
-        request.trace.degraded = True
+        request.is_degraded = True
         is_outage = self._breaker.is_outage(request.answers_before)
-        holdings = holdings or self._from_last_known_policy(request, is_outage)
+        claims = claims or self._last_known_claims(request, is_outage)
         tallies: list[Tally] = [] if is_outage else [self._unmetered]
         if self._mode == "local":
-            if not holdings:
+            if not claims:
                 return None
             tallies.append(self._local)
-        owing = [holding for holding in holdings if not holding.receipts]
-        if refusals := self._take(owing, tallies):
+        unpaid = [claim for claim in claims if claim not in results or not results[claim].receipts]
+        if refusals := self._take(unpaid, tallies):
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
                 return None  # too large for this process's fraction, not for the limit
-            raise refused(holdings, refusals, self._env.now_ms())
-        for holding in owing:
-            holding.is_metered, holding.tallies, holding.tallied = False, tallies, holding.amounts
-        return Grant(None, list(holdings), request.demand, self._env)
+            raise refused(claims, refusals, self._env.now_ms())
+        ledger = open_ledger(self._env, None, request.demand, claims, results)
+        for account in ledger.accounts:
+            if not account.receipts:
+                account.is_metered, account.tallies, account.tallied = (
+                    False,
+                    tallies,
+                    account.amounts,
+                )
+        return ledger
 
-    def tally(self, holding: Holding, answers_before: int) -> None:
+    def tally(self, account: Account, answers_before: int) -> None:
         """After an adjustment: keep count here of what a lease holds and the table does not."""
-        unpaid = {name: max(0, n) for name, n in less(holding.amounts, holding.paid()).items()}
-        if self._mode == "block" or not (holding.tallies or any(unpaid.values())):
+        unpaid = positive(less(account.amounts, account.paid()))
+        if self._mode == "block" or not (account.tallies or unpaid):
             return
-        if holding.is_metered and not self._breaker.is_outage(answers_before):
-            holding.tallies = [self._unmetered]
-        change = sum_amounts([unpaid, {name: -n for name, n in holding.tallied.items()}])
-        for tally in holding.tallies:
-            tally.take(holding.last_seen(self._env.now_ms()), change, forced=True)
-            holding.tallied = unpaid
+        if account.is_metered and not self._breaker.is_outage(answers_before):
+            account.tallies = [self._unmetered]
+        change = sum_amounts([unpaid, negated(account.tallied)])
+        for tally in account.tallies:
+            tally.charge(account.last_seen(self._env.now_ms()), change)
+            account.tallied = unpaid
 
-    def _from_last_known_policy(self, request: Request, is_outage: bool) -> list[Holding]:
+    # The table's tokens include those that this process handed out under overload, so metered
+    # requests are held to that too: before their debits if the images are young, and after them.
+
+    def bears_on(self, claim: TokenClaim) -> bool:
+        return self._unmetered.bears_on(claim.link.spec.key)
+
+    def refusals_before(
+        self, claims: Sequence[TokenClaim], now_ms: int
+    ) -> dict[TokenClaim, Refusal]:
+        refusals = {}
+        for claim in filter(self.bears_on, claims):
+            if claim.view.trusted(claim.link.spec, now_ms) and (
+                refusal := self._unmetered.refusal(
+                    claim.last_seen(now_ms), claim.amounts, is_paid=False
+                )
+            ):
+                refusals[claim] = refusal
+        return refusals
+
+    def refusals_after(self, results: Mapping[TokenClaim, Result]) -> dict[TokenClaim, Result]:
+        overdrawn = {}
+        for claim in filter(self.bears_on, results):
+            last_seen = claim.last_seen(self._env.now_ms())
+            if results[claim].receipts and (
+                refusal := self._unmetered.refusal(last_seen, claim.amounts, is_paid=True)
+            ):
+                overdrawn[claim] = results[claim]._replace(failure=refusal)
+        return overdrawn
+
+    def _last_known_claims(self, request: Request, is_outage: bool) -> list[TokenClaim]:
         """What was last known still refuses what it would have refused."""
         # Naming a resource or a limit that is new here must be no way round the known ones.
         in_part = self._mode == "allow" and not is_outage
-        chain: Chain | None = self._policies.last_known_chain(request.chain_key, in_part=in_part)
+        chain = self._policies.last_known_chain(request.chain_key, in_part=in_part)
         if chain is None:
             return []
         chain.check_enabled()
         if not (in_part or chain.defines(request.demand)):
             return []
-        holdings = [
-            Holding(link, self._repository._peek(link.spec), link.amounts(request.demand))
-            for link in chain.links
-        ]
-        check_sizes(holdings)
-        return holdings
+        claims = claims_as_last_seen(chain, request.demand, self._buckets)
+        check_sizes(claims)
+        return claims
 
-    def _take(self, holdings: list[Holding], tallies: list[Tally]) -> dict[Holding, Refusal]:
+    def _take(self, claims: list[TokenClaim], tallies: list[Tally]) -> dict[TokenClaim, Refusal]:
         """From every tally of every bucket, or from none."""
         now_ms = self._env.now_ms()
-        taken: list[tuple[Holding, Tally]] = []
-        refusals: list[tuple[Holding, Refusal]] = []
-        for holding, tally in product(holdings, tallies):
-            if refusal := tally.take(holding.last_seen(now_ms), holding.amounts, forced=False):
-                refusals.append((holding, refusal))
+        taken: list[tuple[TokenClaim, Tally]] = []
+        refusals: list[tuple[TokenClaim, Refusal]] = []
+        for claim, tally in product(claims, tallies):
+            if refusal := tally.take(claim.last_seen(now_ms), claim.amounts):
+                refusals.append((claim, refusal))
             else:
-                taken.append((holding, tally))
+                taken.append((claim, tally))
         if refusals:
-            for holding, tally in taken:
-                returned = {name: -amount for name, amount in holding.amounts.items()}
-                tally.take(holding.last_seen(now_ms), returned, forced=True)
+            for claim, tally in taken:
+                tally.charge(claim.last_seen(now_ms), negated(claim.amounts))
         # Of two refusals by one bucket, the later one stands.
         return dict(sorted(refusals, key=lambda pair: pair[1].admits_at_ms))

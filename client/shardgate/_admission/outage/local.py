@@ -1,5 +1,7 @@
 """`on_unavailable="local"`: a fraction of the last known limits, enforced in this process alone."""
 
+from collections.abc import Callable
+
 from shardgate_core.arithmetic import balances, covers
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import Amounts, BucketState, Rule, Sizing
@@ -17,31 +19,35 @@ class LocalBuckets:
         self._fraction = fraction
         self._states: Lru[BucketKey, Atomic[BucketState | None]] = Lru()
 
-    def take(self, last_seen: Reading, amounts: Amounts, *, forced: bool) -> Refusal | None:
-        key, whole, _, now_ms = last_seen
-        sizing = Sizing(
-            whole.stamp, whole.epoch, lambda ms: tuple(map(self._scale, whole.rules_at(ms)))
-        )
-        refusal = None
+    def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+        sizing = self._sizing(last_seen)
 
-        def change(stored: BucketState | None) -> BucketState:
-            nonlocal refusal
-            state = advance(stored or _first_state(last_seen, sizing), sizing, now_ms)
-            available = balances(state, state.refilled_ms)
-            if not (forced or covers(available, amounts)):
-                reading = Reading(key, sizing, [state], now_ms)
-                refusal = Refusal(reading, reading.admits_at_ms(amounts))
-                return state
-            refusal = None
-            ends_ms = {rule.name: now_ms + rule.period_ms for rule in state.unopened_quotas}
-            left = {
-                name: min(held - amounts.get(name, 0), state.limits[name].rule.capacity)
-                for name, held in available.items()
-            }
-            return with_tokens(open_quotas(state, ends_ms), left)
+        def change(state: BucketState) -> BucketState:
+            return _less(state, amounts) if _covers(state, amounts) else state
 
-        self._states.setdefault(key, Atomic(None)).update(change)
-        return refusal
+        before = self._change(last_seen, sizing, change)
+        if _covers(before, amounts):
+            return None
+        reading = Reading(last_seen.key, sizing, [before], last_seen.now_ms)
+        return Refusal(reading, reading.admits_at_ms(amounts))
+
+    def charge(self, last_seen: Reading, amounts: Amounts) -> None:
+        self._change(last_seen, self._sizing(last_seen), lambda state: _less(state, amounts))
+
+    def _change(
+        self, last_seen: Reading, sizing: Sizing, change: Callable[[BucketState], BucketState]
+    ) -> BucketState:
+        """Returns the bucket as `change` found it."""
+
+        def current(stored: BucketState | None) -> BucketState:
+            return advance(stored or _first_state(last_seen, sizing), sizing, last_seen.now_ms)
+
+        state = self._states.setdefault(last_seen.key, Atomic(None))
+        return current(state.update(lambda stored: change(current(stored)))[0])
+
+    def _sizing(self, last_seen: Reading) -> Sizing:
+        whole = last_seen.sizing
+        return whole._replace(rules_at=lambda ms: tuple(map(self._scale, whole.rules_at(ms))))
 
     def _scale(self, rule: Rule) -> Rule:
         def part(amount: int) -> int:
@@ -52,6 +58,19 @@ class LocalBuckets:
             refill=part(rule.refill),
             slowest_refill=part(rule.slowest_refill),
         )
+
+
+def _covers(state: BucketState, amounts: Amounts) -> bool:
+    return covers(balances(state, state.refilled_ms), amounts)
+
+
+def _less(state: BucketState, amounts: Amounts) -> BucketState:
+    ends_ms = {rule.name: state.refilled_ms + rule.period_ms for rule in state.unopened_quotas}
+    left = {
+        name: min(held - amounts.get(name, 0), state.limits[name].rule.capacity)
+        for name, held in balances(state, state.refilled_ms).items()
+    }
+    return with_tokens(open_quotas(state, ends_ms), left)
 
 
 def _first_state(last_seen: Reading, sizing: Sizing) -> BucketState:

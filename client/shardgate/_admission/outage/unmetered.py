@@ -14,7 +14,7 @@ from shardgate_core.state import NOTHING, Amounts, Rule
 from shardgate_core.transitions import first_shard, open_quotas, with_tokens
 
 from ..._bucket.reading import Reading, Refusal
-from ..._bucket.receipts import less
+from ..._model.amounts import less
 from ..._model.atomic import Atomic
 from ..._model.lru import Lru
 
@@ -49,16 +49,20 @@ class UnmeteredUse:
         uses = self._uses.peek(key)
         return uses is not None and bool(uses.get())
 
-    def take(self, last_seen: Reading, amounts: Amounts, *, forced: bool) -> Refusal | None:
+    def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
         bucket, refusal = _Estimate(last_seen), None
 
         def change(uses: _Uses) -> _Uses:
             nonlocal refusal
-            refusal = None if forced else bucket.refusal(uses, amounts)
+            refusal = bucket.refusal(uses, amounts)
             return bucket.brought_up_to_date(uses, NOTHING if refusal else amounts)
 
         self._uses.setdefault(last_seen.key, Atomic({})).update(change)
         return refusal
+
+    def charge(self, last_seen: Reading, amounts: Amounts) -> None:
+        bucket, uses = _Estimate(last_seen), self._uses.setdefault(last_seen.key, Atomic({}))
+        uses.update(lambda old: bucket.brought_up_to_date(old, amounts))
 
     def refusal(self, last_seen: Reading, amounts: Amounts, *, is_paid: bool) -> Refusal | None:
         """For a metered request. With `is_paid`, `last_seen` already shows its debit."""

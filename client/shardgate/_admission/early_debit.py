@@ -1,0 +1,117 @@
+"""The early debit: while an entity's policy is being read, debit under the one that it likely is.
+
+Most entities have no policy of their own, so this saves their first request a round trip. It admits
+nobody until the read agrees, and is given back if it does not. It errs only by holding those tokens
+for that moment.
+"""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from shardgate_core.effects import Flow, run_all
+from shardgate_core.shards import HotKey
+from shardgate_core.state import Delta
+from shardgate_core.table import Environment
+from shardgate_core.writes import debit_would_pass
+
+from .._bucket.buckets import Buckets
+from .._bucket.receipts import Receipt, counters_of
+from .._bucket.withdrawals import Cost, Result
+from .._model.settings import Settings
+from .._policy.cache import PolicyCache, PolicyLoader
+from .._policy.chain import Chain
+from .._policy.documents import Subject
+from .request import Request
+from .tokens import TokenClaim, claims_of
+
+
+class EarlyDebits:
+    """Decides when a guess is worth making."""
+
+    def __init__(
+        self,
+        env: Environment,
+        settings: Settings,
+        policies: PolicyCache,
+        loader: PolicyLoader,
+        buckets: Buckets,
+    ) -> None:
+        self.last_guess_held = True
+        self._is_enabled = settings.speculative_writes and not settings.prepay_seconds
+        self._env = env
+        self._policies = policies
+        self._loader = loader
+        self._buckets = buckets
+
+    def new(self, request: Request, deadline: float) -> "EarlyDebit":
+        return EarlyDebit(self, self._guess(request), deadline)
+
+    def _guess(self, request: Request) -> TokenClaim | None:
+        entity_id = request.chain_key.entity_id
+        if (
+            not (self._is_enabled and self.last_guess_held)
+            or self._loader.is_loading(Subject("entity", entity_id))
+            or self._policies.is_known(entity_id, self._env.now_ms())
+        ):
+            return None
+        chain = self._policies.last_known_chain(request.chain_key)
+        if chain is None or chain.disabled or not chain.defines(request.demand):
+            return None
+        claims = claims_of(chain, request.demand, self._buckets)
+        is_doubtful = any(claim.looks_short() or claim.too_large() for claim in claims)
+        return None if is_doubtful else claims[0]
+
+
+class EarlyDebit:
+    """One request's. With no guess, each of its steps does nothing."""
+
+    def __init__(self, debits: EarlyDebits, guess: TokenClaim | None, deadline: float) -> None:
+        self.cost = Cost()
+        self._debits = debits
+        self._guess = guess
+        self._deadline = deadline
+        self._receipts: list[Receipt] = []
+
+    def beside(self, read: Flow[Chain]) -> Flow[Chain]:
+        if self._guess is None:
+            return (yield from read)
+        flows: list[Flow[Any]] = [read, self._debit(self._guess)]
+        return cast(Chain, (yield from run_all(flows))[0])
+
+    def confirm(self, claim: TokenClaim) -> Flow[Mapping[TokenClaim, Result]]:
+        """`claim` is the entity's own, under the policy that has now been read."""
+        policy = claim.link.spec.policy
+        if self._guess is None:
+            self._debits.last_guess_held |= not policy.has_entity_levels
+            return {}
+        guessed = self._guess.link.spec.policy
+        self._debits.last_guess_held = guessed.sizing.stamp == policy.sizing.stamp
+        if not self._debits.last_guess_held:
+            yield from self.undo()
+        return {claim: Result(self._receipts)} if self._receipts else {}
+
+    def undo(self) -> Flow[None]:
+        receipts, self._receipts = self._receipts, []
+        if self._guess is not None:
+            yield from self._guess.undo(receipts, self._deadline)
+
+    def _debit(self, guess: TokenClaim) -> Flow[None]:
+        """The fast path and no more."""
+        link = guess.link
+        bucket = guess.buckets.open(link.spec, self._deadline)
+        shard, now_ms = bucket.repository.select_shard(bucket.view.count) or 0, bucket.now_ms()
+        delta = Delta(guess.amounts, counters_of(guess.amounts, link.counter_prefix))
+        target, last_seen = bucket.target(shard, now_ms), bucket.view.last.get(shard)
+        if last_seen and not debit_would_pass(last_seen, target, delta, now_ms):
+            return
+        try:
+            debited = yield from bucket.debit_blind(target, delta, now_ms)
+        except HotKey:
+            return
+        finally:
+            self.cost = Cost(bucket.table.calls)
+        if debited.state is None and shard == 0:
+            bucket.note(bucket.unused())
+        elif debited.applied:
+            self.cost = Cost(bucket.table.calls, "fast")
+            self._receipts = [debited.receipt(guess.amounts, link.counter_prefix)]

@@ -1,0 +1,75 @@
+"""What a lease holds: an account with each of its buckets. It lives as long as the lease."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from shardgate_core.effects import Signal
+from shardgate_core.state import Amounts
+from shardgate_core.table import Environment
+
+from .._bucket.cache import View
+from .._bucket.reading import Reading, Refusal
+from .._bucket.receipts import Receipt, total_of
+from .._bucket.withdrawals import Result
+from .._model.amounts import sum_amounts
+from .._policy.chain import Chain, Demand, Link
+from .tokens import TokenClaim
+
+
+class Tally(Protocol):
+    """A count, kept in this process alone, of tokens that the table does not know were taken."""
+
+    def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+        """Count `amounts` against a bucket, or say why they do not fit."""
+
+    def charge(self, last_seen: Reading, amounts: Amounts) -> None:
+        """Count them whether they fit or not. Negative ones are given back."""
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    link: Link
+    view: View
+    amounts: Amounts  # what it should hold
+    receipts: Sequence[Receipt]
+    reading: Reading | None  # as of its latest write
+    busy: Signal[None] | None = None  # while an adjustment is being written
+    inherited: Amounts = field(default_factory=dict)  # paid before a fork, so not to be refunded
+    is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
+    tallies: Sequence[Tally] = ()  # where what is not paid is counted
+    tallied: Amounts = field(default_factory=dict)
+
+    def paid(self) -> Amounts:
+        return sum_amounts([self.inherited, total_of(self.receipts)])
+
+    def last_seen(self, now_ms: int) -> Reading:
+        return self.view.reading(self.link.spec, now_ms)
+
+
+@dataclass(slots=True)
+class Ledger:
+    chain: Chain | None  # None if it is degraded, as its policy may then be a guess
+    accounts: list[Account]
+    demand: Demand  # as adjusted so far
+    opened_in: Environment  # a forked child has another
+    is_reported: bool = False  # by `adjust` or `settle`
+
+    @property
+    def is_degraded(self) -> bool:
+        return self.chain is None
+
+
+def open_ledger(
+    env: Environment,
+    chain: Chain | None,
+    demand: Demand,
+    claims: Sequence[TokenClaim],
+    results: Mapping[TokenClaim, Result],
+) -> Ledger:
+    now_ms, accounts = env.now_ms(), []
+    for claim in claims:
+        receipts = results[claim].receipts if claim in results else ()
+        reading = claim.last_seen(now_ms) if receipts else None
+        accounts.append(Account(claim.link, claim.view, claim.amounts, receipts, reading))
+    return Ledger(chain, accounts, demand, env)

@@ -1,0 +1,91 @@
+"""A request's claim on the tokens of one bucket."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardgate_core.effects import Flow
+from shardgate_core.state import Amounts
+
+from .._bucket.buckets import Buckets
+from .._bucket.cache import View
+from .._bucket.reading import Reading, Refusal
+from .._bucket.receipts import Receipt
+from .._bucket.withdrawals import Cost, Debit, Result
+from .._model.errors import RequestTooLarge
+from .._model.validation import from_milli
+from .._policy.chain import Chain, Demand, Link, disabled_error
+
+
+@dataclass(slots=True, eq=False)
+class TokenClaim:
+    link: Link
+    amounts: Amounts
+    view: View
+    buckets: Buckets
+
+    def known_refusal(self, now_ms: int) -> Refusal | None:
+        return self.view.refusal(self.link.spec, self.amounts, now_ms)
+
+    def looks_short(self) -> bool:
+        return self.view.looks_short(self.amounts)
+
+    def reserve(self, deadline: float) -> Flow[Result]:
+        debit = Debit(self.amounts, self.link.counter_prefix, deadline)
+        return self.buckets.withdraw(self.link.spec, debit)
+
+    def inspect(self, deadline: float) -> Flow[Result]:
+        bucket = self.buckets.open(self.link.spec, deadline)
+        known = bucket.known()
+        if bucket.reading(known.values()).covering_shards(self.amounts):
+            return Result()
+        failure: Refusal | Exception | None
+        try:
+            family = yield from bucket.survey(known)
+            yield from bucket.catch_up(family.values())
+            is_disabled = bucket.spec.policy.disabled
+            failure = (
+                disabled_error(bucket.spec.key)
+                if is_disabled
+                else bucket.judge(family, self.amounts)
+            )
+        except Exception as error:
+            failure = error
+        return Result(failure=failure, cost=Cost(bucket.table.calls))
+
+    def undo(self, receipts: Sequence[Receipt], deadline: float) -> Flow[None]:
+        return self.buckets.give_back(self.link.spec, receipts, deadline)
+
+    def last_seen(self, now_ms: int) -> Reading:
+        return self.view.reading(self.link.spec, now_ms)
+
+    def too_large(self) -> RequestTooLarge | None:
+        key, policy, _ = self.link.spec
+        for name, capacity in policy.largest.items():
+            if self.amounts.get(name, 0) > capacity:
+                return RequestTooLarge(
+                    f"{from_milli(self.amounts[name])} is above the whole capacity of {name!r} for "
+                    f"{key.entity_id!r} on {key.resource!r}, which is {from_milli(capacity)}"
+                )
+        return None
+
+
+def claims_of(chain: Chain, demand: Demand, buckets: Buckets) -> list[TokenClaim]:
+    view_of = buckets.repository.view_of
+    return [
+        TokenClaim(link, link.amounts(demand), view_of(link.spec), buckets) for link in chain.links
+    ]
+
+
+def claims_as_last_seen(chain: Chain, demand: Demand, buckets: Buckets) -> list[TokenClaim]:
+    """For judging without a call, on any thread."""
+    peek = buckets.repository.peek
+    return [
+        TokenClaim(link, link.amounts(demand), peek(link.spec), buckets) for link in chain.links
+    ]
+
+
+def check_sizes(claims: Sequence[TokenClaim]) -> None:
+    """A bucket that has been topped up may hold more than its capacity."""
+    for claim in claims:
+        if not claim.link.spec.policy.topped_up and (error := claim.too_large()):
+            raise error

@@ -1,0 +1,117 @@
+"""The rejection cache: what this process has last seen of one bucket.
+
+Nothing here admits. It may refuse a request, steer a draw, or pick the route of a write whose
+condition DynamoDB then decides.
+"""
+
+from collections.abc import Collection
+from typing import Final
+
+from shardgate_core import shards
+from shardgate_core.state import NEVER_MS, Amounts, BucketState
+from shardgate_core.transitions import is_current
+
+from .._policy.spec import BucketSpec
+from .reading import Reading, Refusal
+
+_CONTENTION_MEMORY_MS: Final = 5000
+
+
+class View:
+    """The last image seen of each shard of one bucket."""
+
+    __slots__ = ("_contended_ms", "_refused", "_seen_ms", "_ttl_ms", "count", "family", "last")
+
+    def __init__(self, ttl_ms: int) -> None:
+        self._ttl_ms = ttl_ms
+        self._contended_ms: int | None = None
+        self.forget("")
+
+    def forget(self, family: str) -> None:
+        self.family = family
+        self.count = 1
+        self.last: dict[int, BucketState] = {}
+        self._seen_ms: dict[int, int] = {}
+        self._refused: tuple[Amounts, Refusal, int] | None = None
+
+    def learn(self, state: BucketState, now_ms: int, *, is_alive: bool = False) -> None:
+        """Only shard 0, or an image checked against it, can show that the bucket is a new one."""
+        if state.family != self.family:
+            if state.shard and not is_alive:
+                return
+            self.forget(state.family)
+        known = self.last.get(state.shard)
+        if known and known.incarnation == state.incarnation and known.generation > state.generation:
+            return
+        self.last[state.shard], self._seen_ms[state.shard] = state, now_ms
+        self.count = max(self.count, state.shard_count)
+        self._refused = None
+
+    def trusted(self, spec: BucketSpec, now_ms: int) -> dict[int, BucketState]:
+        """The images that are young enough, and of the policy and period in force, to refuse by."""
+        return {
+            shard: state
+            for shard, state in self.last.items()
+            if 0 <= now_ms - self._seen_ms[shard] < self._ttl_ms
+            and is_current(state, spec.policy.sizing, now_ms)
+            and not state.held
+        }
+
+    def reading(self, spec: BucketSpec, now_ms: int) -> Reading:
+        """From images of any age: an estimate. Safe on any thread."""
+        return Reading(spec.key, spec.policy.sizing, tuple(self.last.values()), now_ms)
+
+    def refusal(self, spec: BucketSpec, amounts: Amounts, now_ms: int) -> Refusal | None:
+        """A refusal that needs no call: every shard is known, and they cannot cover `amounts`."""
+        if again := self.last_refusal(spec, amounts, now_ms):
+            return again
+        if not self.looks_short(amounts):
+            return None
+        family, unread = shards.assemble(self.trusted(spec, now_ms))
+        if unread:
+            return None
+        found = self.judge(spec, family.values(), amounts, now_ms)
+        if found and found.admits_at_ms != NEVER_MS:
+            ends_ms = (
+                min(self._seen_ms[i] + self._ttl_ms, s.boundary_ms) for i, s in family.items()
+            )
+            self._refused = amounts, found, min(found.admits_at_ms, *ends_ms)
+        return found
+
+    def last_refusal(self, spec: BucketSpec, amounts: Amounts, now_ms: int) -> Refusal | None:
+        """What `refusal` last gave, if it would give it again. Safe on any thread."""
+        if refused := self._refused:
+            refused_amounts, refusal, until_ms = refused
+            reading = refusal.reading
+            same = refused_amounts == amounts and reading.sizing is spec.policy.sizing
+            if same and reading.now_ms <= now_ms < until_ms:
+                return refusal
+        return None
+
+    def judge(
+        self, spec: BucketSpec, family: Collection[BucketState], amounts: Amounts, now_ms: int
+    ) -> Refusal | None:
+        reading = Reading(spec.key, spec.policy.sizing, tuple(family), now_ms)
+        since_ms = self._contended_ms
+        contended = since_ms is not None and 0 <= now_ms - since_ms < _CONTENTION_MEMORY_MS
+        admits_at_ms = reading.admits_at_ms(amounts, contended=contended)
+        return Refusal(reading, admits_at_ms) if admits_at_ms > now_ms else None
+
+    def looks_short(self, amounts: Amounts) -> bool:
+        """Whether every shard seen, however long ago, had too little stored."""
+        return 0 < len(self.last) == self._count_short(amounts)
+
+    def has_short_shard(self, amounts: Amounts) -> bool:
+        return self._count_short(amounts) > 0
+
+    def note_contention(self, now_ms: int) -> None:
+        self._contended_ms = now_ms
+
+    def _count_short(self, amounts: Amounts) -> int:
+        count = 0
+        for state in self.last.values():
+            for name, amount in amounts.items():
+                if name in state.limits and state.limits[name].is_short_of(amount):
+                    count += 1
+                    break
+        return count

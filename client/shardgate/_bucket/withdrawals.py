@@ -1,0 +1,151 @@
+"""What a caller can ask of one bucket's tokens, and what it gets back.
+
+A `Debit` takes tokens only if the bucket has them. A `Charge` reports work that is already done, so
+it is never refused and may leave debt. Both wait in one lane, and share its writes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple, get_args
+
+from shardgate_core.arithmetic import accrual_ms, balances, covers
+from shardgate_core.effects import Signal
+from shardgate_core.state import Amounts, BucketState, Delta
+
+from .._model.amounts import less
+from .._model.events import Route
+from .reading import SHORT_WAIT_MS, Refusal
+from .receipts import Receipt, total_of
+
+_ROUTES_BY_COST: Final[tuple[Route, ...]] = get_args(Route)
+
+# Amounts by shard.
+Parts = dict[int, dict[str, int]]
+
+
+class Cost(NamedTuple):
+    """What some work took, for the event of the request that it served."""
+
+    calls: int = 0
+    route: Route = "local"
+    shards_doubled_to: int | None = None
+
+    def plus(self, other: "Cost") -> "Cost":
+        route = max(self.route, other.route, key=_ROUTES_BY_COST.index)
+        doubled_to = other.shards_doubled_to or self.shards_doubled_to
+        return Cost(self.calls + other.calls, route, doubled_to)
+
+
+class Result(NamedTuple):
+    receipts: Sequence[Receipt] = ()  # a charge that failed may have some
+    failure: Refusal | Exception | None = None
+    cost: Cost = Cost()
+
+
+@dataclass(slots=True, eq=False)
+class Withdrawal(ABC):
+    amounts: Amounts  # still to take
+    counter_prefix: str
+    deadline: float
+    requests: int = 1  # how many it stands for
+    is_abandoned: bool = False  # its caller ran out of time
+    kept: Sequence[Receipt] = ()  # parts that have been taken already
+    done: Signal[Result] = field(default_factory=Signal)
+
+    @abstractmethod
+    def fits_alone(self, available: Amounts, shard_count: int) -> bool:
+        """Whether one shard that holds `available` can serve all of it."""
+
+    @abstractmethod
+    def may_take(self, part: Amounts, state: BucketState) -> bool:
+        """Whether a shard, just advanced, can supply a part."""
+
+    @abstractmethod
+    def divide(self, amounts: Amounts, states: Sequence[BucketState]) -> Parts:
+        """What to take from each of a bucket's shards, just advanced. Empty if they fall short."""
+
+    @abstractmethod
+    def keep(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
+        """Of parts that were taken and cannot be handed over whole, those that must go back."""
+
+
+class Debit(Withdrawal):
+    __slots__ = ()
+
+    def fits_alone(self, available: Amounts, shard_count: int) -> bool:
+        return covers(available, self.amounts)
+
+    def may_take(self, part: Amounts, state: BucketState) -> bool:
+        return not state.held and covers(balances(state, state.refilled_ms), part)
+
+    def divide(self, amounts: Amounts, states: Sequence[BucketState]) -> Parts:
+        available = [balances(state, state.refilled_ms) for state in states]
+        total = {name: sum(held[name] for held in available) for name in available[0]}
+        return _richest_first(amounts, states) if covers(total, amounts) else {}
+
+    def keep(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
+        return receipts
+
+
+class Charge(Withdrawal):
+    __slots__ = ()
+
+    def fits_alone(self, available: Amounts, shard_count: int) -> bool:
+        """Debt is the entity's, so no shard goes into it while another has tokens."""
+        return shard_count == 1 or covers(available, self.amounts)
+
+    def may_take(self, part: Amounts, state: BucketState) -> bool:
+        return True
+
+    def divide(self, amounts: Amounts, states: Sequence[BucketState]) -> Parts:
+        parts = _richest_first(amounts, states)
+        for name, amount in amounts.items():
+            if debt := amount - sum(part.get(name, 0) for part in parts.values()):
+                debtors = _debtors(name, debt, states)
+                each, remainder = divmod(debt, len(debtors))
+                for position, shard in enumerate(debtors):
+                    part = parts.setdefault(shard, {})
+                    part[name] = part.get(name, 0) + each + (position < remainder)
+        return {shard: part for shard, part in parts.items() if any(part.values())}
+
+    def keep(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
+        self.kept, self.amounts = [*self.kept, *receipts], less(self.amounts, total_of(receipts))
+        return ()
+
+
+def delta_of(withdrawals: Iterable[Withdrawal]) -> Delta:
+    tokens: dict[str, int] = {}
+    counters: dict[str, int] = {}
+    for withdrawal in withdrawals:
+        for name, amount in withdrawal.amounts.items():
+            tokens[name] = tokens.get(name, 0) + amount
+            if amount:
+                counter = withdrawal.counter_prefix + name
+                counters[counter] = counters.get(counter, 0) + amount
+    return Delta(tokens, counters)
+
+
+def _richest_first(amounts: Amounts, states: Sequence[BucketState]) -> Parts:
+    """As much of `amounts` as the shards hold. What nothing limits goes with the first part."""
+    available = {state.shard: balances(state, state.refilled_ms) for state in states}
+    parts: Parts = {}
+    unlimited = {}
+    for name, amount in amounts.items():
+        if name not in available[0]:
+            unlimited[name] = amount
+            continue
+        for shard in sorted(available, key=lambda shard: -available[shard][name]):
+            if (part := min(amount, available[shard][name])) > 0:
+                parts.setdefault(shard, {})[name] = part
+                amount -= part
+    parts.setdefault(next(iter(parts), 0), {}).update(unlimited)
+    return parts
+
+
+def _debtors(name: str, debt: int, states: Sequence[BucketState]) -> list[int]:
+    """Spread over every shard, a debt closes them all. One that is soon repaid needs only one."""
+    richest = sorted(states, key=lambda state: -balances(state, state.refilled_ms)[name])
+    rule = states[0].limits[name].rule
+    is_soon_repaid = not rule.is_quota and accrual_ms(rule, debt * len(states)) <= SHORT_WAIT_MS
+    return [state.shard for state in (richest[:1] if is_soon_repaid else richest)]
