@@ -109,12 +109,12 @@ def test_stale_requests_make_no_call(box):
     assert len(begun) <= 2 * (outcomes(callers)["metered"] + 64)
 
 
-def shed(crowd, count, entity_id="e", consume=None):
+def shed(crowd, count, entity_id="e", **options):
     """Requests that find no turn, as the queue is full of others."""
     for _ in range(4):
         crowd.flood(300)
         crowd.box.advance(0.1)
-    callers = [crowd.call(entity_id, consume=consume) for _ in range(count)]
+    callers = [crowd.call(entity_id, **options) for _ in range(count)]
     assert {caller.seconds for caller in callers} == {0}
     return callers
 
@@ -200,6 +200,65 @@ def test_a_name_that_is_new_here_is_no_way_round_a_known_limit(box):
     assert outcomes(shed(crowd, 3, consume={"n": 1, "new": 1})) == {"RateLimitExceeded": 3}
 
 
+def test_two_routes_on_one_bucket_do_not_erase_each_other_s_unmetered_use(box):
+    crowd, callers = warm_crowd(box, on_unavailable="allow"), []
+    shed(crowd, 1, "other")
+    for name in "ab" * 10:
+        limits = [Limit.quota(name, 3, reset="day")]
+        callers.append(crowd.call("e", consume={name: 1}, limits=limits))
+    assert outcomes(callers) == {"unmetered": 6, "RateLimitExceeded": 14}
+
+
+def test_of_a_metered_batch_only_the_excess_over_unmetered_use_is_refused(box):
+    box.admin().set_limits([Limit.quota("n", 100, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.acquire("e", "r", {"n": 1})
+    shed(crowd, 49)
+    box.advance(5)
+    callers = [crowd.call("e") for _ in range(80)]
+    box.advance(2)
+    assert outcomes(callers) == {"metered": 50, "RateLimitExceeded": 30}
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+@pytest.mark.parametrize("fresh_start", ["hour", "1h", "reset"])
+def test_releasing_a_lease_of_an_earlier_period_makes_no_room_in_this_one(box, mode, fresh_start):
+    reset = "day" if fresh_start == "reset" else fresh_start
+    box.admin().set_limits([Limit.quota("n", 10, reset=reset)], "e")
+    crowd = warm_crowd(box, on_unavailable=mode, local_fraction=1)
+    crowd.limiter.peek("e", "r")
+    (old,) = shed(crowd, 1, consume={"n": 10})
+    if fresh_start == "reset":
+        box.admin().reset("e", "r")
+    box.advance(3610)
+    crowd.limiter.peek("e", "r")
+    assert outcomes(shed(crowd, 11))["unmetered"] == 10
+    old.result.release()
+    assert outcomes(shed(crowd, 10))["unmetered"] == 0
+
+
+def test_releasing_a_lease_of_an_earlier_period_makes_no_room_in_an_outage(box):
+    box.admin().set_limits([Limit.quota("n", 10, reset="hour")])
+    limiter = box.limiter(on_unavailable="local", local_fraction=1)
+    limiter.peek("e", "r")
+    with box.outage():
+        old = limiter.acquire("e", "r", {"n": 10})
+        box.advance(3600)
+        new = limiter.acquire("e", "r", {"n": 10})
+        old.release()
+        with pytest.raises(RateLimitExceeded):
+            limiter.acquire("e", "r", {"n": 1})
+        new.release()
+        limiter.acquire("e", "r", {"n": 10})
+
+
+def test_a_refusal_by_a_guessed_policy_is_neither_final_nor_long(box):
+    box.admin().set_limits([Limit.per_day("n", 1_000_000)], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    (caller,) = shed(crowd, 1, consume={"n": 200_000})
+    assert caller.result.retry_after_seconds == 1
+
+
 def test_local_is_held_to_its_fraction_and_to_the_last_image(box):
     box.admin().set_limits([Limit.quota("n", 100, reset="day")], "e")
     crowd = warm_crowd(box, on_unavailable="local")
@@ -208,7 +267,7 @@ def test_local_is_held_to_its_fraction_and_to_the_last_image(box):
     box.advance(5)
     crowd.limiter.acquire("e", "r", {"n": 94})
     assert outcomes(shed(crowd, 20))["unmetered"] == 2
-    assert outcomes(shed(crowd, 20, "warm-up", {"n": 1000}))["unmetered"] == 10
+    assert outcomes(shed(crowd, 20, "warm-up", consume={"n": 1000}))["unmetered"] == 10
 
 
 @pytest.mark.parametrize("answer", [None, Reply(Outcome.UNREACHABLE, {}, "refused")])

@@ -117,16 +117,17 @@ def test_a_cancelled_waiter_leaves_the_line_and_is_not_charged(box):
     assert box.admin().usage("e")[0].consumed == {"n": 11}
 
 
-@pytest.mark.parametrize("wait", [86_400, 100], ids=["all fit", "most are refused"])
-def test_joining_a_line_costs_the_same_however_long_it_is(box, wait):
+@pytest.mark.parametrize("wait_each", [1, 0.02], ids=["all fit", "most are refused"])
+def test_joining_a_line_costs_the_same_however_long_it_is(box, wait_each):
     box.admin().set_limits([Limit.per_second("n", 5)])
 
     def work(entity, count):
         crowd = Crowd(box, ms_per_call=0)
         crowd.limiter.acquire(entity, "r", {"n": 5})
+        wait = wait_each * count
         return python_calls(lambda: [crowd.call(entity, wait=wait) for _ in range(count)])
 
-    assert work("long", 4000) < 4.4 * work("short", 1000)
+    assert work("long", 4000) < 6 * work("short", 1000)  # 16 times, were it quadratic
 
 
 @pytest.mark.parametrize("is_known", [True, False], ids=["joins at once", "tries first"])

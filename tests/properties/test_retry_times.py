@@ -51,9 +51,21 @@ def readings(draw):
     return Reading(KEY, draw(st.just(old) | sizings(2)), states, now_ms)
 
 
-@settings(seeded, max_examples=150)
+@settings(seeded, max_examples=300)
 @given(readings(), st.dictionaries(st.sampled_from("ab"), st.integers(0, 120_000), min_size=1))
 def test_the_answer_is_that_of_looking_at_every_stretch(reading, wanted):
     with patch.object(Outlook, "rules_out", return_value=False):
         expected_ms = reading.admits_at_ms(wanted)
-    assert reading.admits_at_ms(wanted) == expected_ms
+    horizon_ms = START_MS + 40 * 24 * HOUR_MS  # the search gives up some way beyond
+    assert min(reading.admits_at_ms(wanted), horizon_ms) == min(expected_ms, horizon_ms)
+
+
+def test_one_shard_may_cover_a_request_while_the_bucket_is_in_debt():
+    limit = Limit.per_day("a", 100).during("22:00-06:00", 200)
+    sizing = Policy([Level(1, (limit,), START_MS)], (), spans=False).sizing
+    full = transitions.first_shard(KEY, sizing, START_MS, 1)._replace(shard_count=2)
+    states = [
+        transitions.with_tokens(full._replace(shard=shard), {"a": tokens})
+        for shard, tokens in enumerate([-100_000, -5_000_000])
+    ]
+    assert Reading(KEY, sizing, states, START_MS).admits_at_ms({"a": 1}) < START_MS + 48 * HOUR_MS

@@ -131,6 +131,20 @@ def test_a_log_handler_may_call_the_limiter(w, on_log):
     assert not leases[0].degraded
 
 
+def test_many_records_neither_nest_in_a_handler_nor_all_fall_to_one_caller(w, on_log):
+    emitters, logger = [], logging.getLogger("shardgate")
+
+    def handle(record):
+        emitters.append(threading.current_thread())
+        limiter.peek("logs", "r")
+
+    on_log.action = handle
+    limiter, run = limiter_that_runs(w, lambda: [logger.warning("dropped") for _ in range(300)])
+    run()
+    wait_until(lambda: len(emitters) == 300)
+    assert emitters.count(threading.main_thread()) <= 2
+
+
 def test_a_log_handler_that_blocks_holds_up_no_flow(w, on_log):
     entered, gate = threading.Event(), threading.Event()
     on_log.action = lambda record: entered.set() or gate.wait(60)

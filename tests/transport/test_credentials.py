@@ -8,6 +8,7 @@ import types
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import botocore.session
 import pytest
 
 from shardgate import AsyncRateLimiter, ConfigurationError
@@ -99,6 +100,22 @@ def test_a_passing_rejection_is_retried_with_fresh_credentials(w, sts, transport
         assert not limiter.acquire("e", "r", ONE).degraded
         assert [key_of(call) for call in w.wire.calls] == keys
     assert w.balance("n") == 997
+
+
+def test_callers_wait_for_a_renewal_rather_than_spend_their_attempts(w, monkeypatch, transport):
+    limiter = w.new_limiter(transport=transport)
+    limiter.acquire("e", "r", ONE)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "rotated")
+    w.wire.take_calls()
+    w.wire.on(lambda call: key_of(call) != "rotated", REJECTIONS["expired token"], times=None)
+    get_credentials = botocore.session.Session.get_credentials
+
+    def slowly(session):
+        w.wire.released.wait(0.2)  # the others have time for all of their attempts
+        return get_credentials(session)
+
+    monkeypatch.setattr(botocore.session.Session, "get_credentials", slowly)
+    assert in_threads(lambda n: w.admitted(1, ONE, f"e{n}", limiter=limiter), range(4)) == [1] * 4
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])

@@ -81,17 +81,62 @@ def test_moto_that_is_imported_but_not_started_changes_nothing(w):
         "botocore.httpsession.URLLib3Session.send",
     ],
 )
-def test_a_patch_of_the_sdk_gets_the_calls_while_it_lasts(w, target):
+@pytest.mark.parametrize("autospec", [None, True])
+def test_a_patch_of_the_sdk_gets_the_calls_while_it_lasts(w, target, autospec):
     w.limiter.acquire("e", "r", ONE)
     w.wire.take_calls()
     with (
-        mock.patch(target, side_effect=ClientError(DENIED, "UpdateItem")),
+        mock.patch(target, autospec=autospec, side_effect=ClientError(DENIED, "UpdateItem")),
         pytest.raises(ConfigurationError, match="mocked"),
     ):
         w.limiter.acquire("e", "r", ONE)
     assert w.wire.calls == []
     w.limiter.acquire("e", "r", ONE)
     assert [is_through_sdk(call) for call in w.wire.calls] == [False]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "aiobotocore.client.AioBaseClient._make_api_call",
+        "aiobotocore.httpsession.AIOHTTPSession.send",
+    ],
+)
+def test_a_patch_of_aiobotocore_gets_the_asyncio_limiter_s_calls(w, target):
+    import aiobotocore.session  # noqa: F401
+
+    limiter = AsyncRateLimiter(w.table, **w.options())
+    w.wire.take_calls()
+    with (
+        mock.patch(target, side_effect=ClientError(DENIED, "GetItem")),
+        pytest.raises(ConfigurationError, match="mocked"),
+    ):
+        asyncio.run(limiter.acquire("e", "r", ONE))
+    asyncio.run(limiter.close())
+    assert w.wire.calls == []
+
+
+@pytest.mark.parametrize("target", ["boto3.Session", "boto3.session.Session.client"])
+def test_a_patch_of_boto3_supplies_the_client(w, target):
+    client = botocore.session.get_session().create_client("dynamodb")
+    client.meta.events.register("before-call", lambda **_: (mock.Mock(status_code=400), DENIED))
+    made = mock.Mock(client=lambda *_, **__: client) if target == "boto3.Session" else client
+    with mock.patch(target, return_value=made):
+        limiter = w.new_limiter()
+    w.wire.take_calls()
+    with pytest.raises(ConfigurationError, match="mocked"):
+        limiter.acquire("e", "r", ONE)
+    assert w.wire.calls == []
+
+
+def test_an_asyncio_limiter_reads_the_environment_at_its_first_call(w, monkeypatch):
+    with monkeypatch.context() as bare:
+        for name in "AWS_DEFAULT_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+            bare.delenv(name)
+        limiter = AsyncRateLimiter(w.table, clock=w.clock, timeout=20)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", w.wire.url)
+    asyncio.run(limiter.acquire("e", "r", ONE))
+    assert w.balance("n") == 999
 
 
 def test_a_tracer_keeps_its_spans(w, monkeypatch):

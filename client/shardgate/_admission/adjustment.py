@@ -78,7 +78,7 @@ def _reconcile(context: Context, ledger: Ledger, account: Account, deadline: flo
     finally:
         account.busy = None
         busy.set(None)
-        context.fallback.tally(account, answers_before)
+        context.fallback.count_unpaid(account, answers_before)
 
 
 def _write_difference(context: Context, account: Account, deadline: float) -> Flow[None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shardgate_core.effects import Signal
 from shardgate_core.state import Amounts
@@ -23,8 +23,16 @@ class Tally(Protocol):
     def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
         """Count `amounts` against a bucket, or say why they do not fit."""
 
-    def charge(self, last_seen: Reading, amounts: Amounts) -> None:
-        """Count them whether they fit or not. Negative ones are given back."""
+    def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
+        """Add to what was counted at `taken_ms`, whether that fits or not, or take from it."""
+
+
+class Unpaid(NamedTuple):
+    """What an account holds and the table does not, and where that is counted."""
+
+    amounts: Amounts
+    since_ms: int
+    tallies: Sequence[Tally]
 
 
 @dataclass(slots=True, eq=False)
@@ -37,8 +45,7 @@ class Account:
     busy: Signal[None] | None = None  # while an adjustment is being written
     inherited: Amounts = field(default_factory=dict)  # paid before a fork, so not to be refunded
     is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
-    tallies: Sequence[Tally] = ()  # where what is not paid is counted
-    tallied: Amounts = field(default_factory=dict)
+    unpaid: Unpaid | None = None
 
     def paid(self) -> Amounts:
         return sum_amounts([self.inherited, total_of(self.receipts)])

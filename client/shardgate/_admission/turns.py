@@ -73,6 +73,8 @@ class Turns:
         now = self._monotonic()
         if now - self._queued_since < _SETTLING_FRACTION * self._budget_seconds:
             return False
+        if self._newest_deadline - now < _LAST_CHANCE_FRACTION * self._budget_seconds:
+            return False  # all who wait are about to leave
         if line and chain_key in line.joinable:
             return False
         rounds = 1 + len(line.turns) if line else 1

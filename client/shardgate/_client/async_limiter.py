@@ -52,6 +52,7 @@ class _Acquiring(Coroutine[Any, Any, AsyncLease]):
 class AsyncRateLimiter(BaseLimiter):
     """`RateLimiter`, awaited. One instance serves any number of event loops, threads and forks."""
 
+    _is_async = True
     # The id of the task that was last answered without waiting, and since when it has not yielded.
     _hurrying = 0, 0.0
 

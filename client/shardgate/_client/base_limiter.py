@@ -52,6 +52,8 @@ class Started(NamedTuple):
 
 
 class BaseLimiter:
+    _is_async = False
+
     def __init__(
         self,
         table_name: str,
@@ -88,7 +90,7 @@ class BaseLimiter:
         )
         self._clock = clock
         self._on_event = on_event
-        self._backend = self._connection.open()
+        self._backend = self._connection.open(is_async=self._is_async)
         self._in_process = PerProcess(self._start, lambda started: started.runtime.is_broken)
 
     def _start(self) -> Started:

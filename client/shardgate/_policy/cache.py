@@ -52,6 +52,11 @@ class PolicyCache:
         read = self.reads.get(Subject("entity", entity_id))
         return read is not None and self.is_fresh(read.read_ms, now_ms)
 
+    def has_read(self, chain_key: ChainKey) -> bool:
+        """The entity's own policy and its resources', however long ago."""
+        subjects = [Subject("entity", chain_key.entity_id), *chain_key.shared_subjects()]
+        return all(self.reads.peek(subject) for subject in subjects)
+
     def was_read_consistently(self, chain_key: ChainKey) -> bool:
         found = self.chains.get(chain_key)
         return found is not None and found.consistent

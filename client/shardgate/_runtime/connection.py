@@ -11,7 +11,7 @@ TransportName = Literal["auto", "sdk"]
 
 _TABLE_NAME = re.compile(r"[A-Za-z0-9_.-]{3,255}")
 _CALLS_PER_SECOND_OF_TIMEOUT: Final = 32
-_FEWEST_CALLS: Final = 16
+_FEWEST_CALLS: Final = 32
 _MOST_CALLS: Final = 128
 
 
@@ -42,14 +42,14 @@ class Connection:
 
     @property
     def most_calls(self) -> int:
-        """In flight. Even at 200 calls a second, so many take only a sixth of the timeout."""
+        """In flight. Even at 200 calls a second, 64 take only a sixth of the default timeout."""
         calls = round(_CALLS_PER_SECOND_OF_TIMEOUT * self.timeout)
         return max(_FEWEST_CALLS, min(calls, _MOST_CALLS))
 
-    def open(self) -> Backend:
+    def open(self, *, is_async: bool = False) -> Backend:
         if not isinstance(self.transport, str):
             return self.transport
         # Imported here, as the SDK takes several times longer than all the rest of the package.
         from .transports.backend import AwsBackend
 
-        return AwsBackend(self)
+        return AwsBackend(self, is_async)

@@ -47,14 +47,14 @@ class Owner:
         while self._ownership.acquire(blocking=False):
             try:
                 self._serve()
+                self._on_rest()
             except BaseException:
                 # Out of memory, say, or a signal under gevent. Some flow may be half-stepped, so
                 # all are left, and the next call makes a new runtime.
                 self.is_broken = True
                 logger.exception("the limiter's thread failed, and will be replaced")
-                return
-            finally:
                 self._on_rest()
+                return
             if self._process != process_id():
                 return
             self._idle_seconds = _IDLE_SECONDS

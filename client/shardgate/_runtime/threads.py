@@ -20,6 +20,7 @@ from .process import ProcessId, process_id
 logger = logging.getLogger("shardgate")
 
 _MOST_HELD_RECORDS: Final = 1000
+_MOST_RECORDS_PER_CALLER: Final = 2
 _HOLD_SECONDS: Final = 0.1
 _LAUNCH_SECONDS: Final = 0.05  # to hear of a failure; after that, the caller's timeout covers it
 
@@ -27,6 +28,7 @@ _LAUNCH_SECONDS: Final = 0.05  # to hear of a failure; after that, the caller's 
 _own_threads: dict[int, ProcessId] = {}
 _starting: dict[threading.Thread, ProcessId] = {}  # each holds up its starter
 _held_records: deque[logging.LogRecord] = deque(maxlen=_MOST_HELD_RECORDS)
+_emitting: set[int] = set()
 
 
 class CannotStartThread(Exception):
@@ -63,16 +65,19 @@ def start_thread(name: str, work: Callable[[], object]) -> None:
 
 
 def _start(name: str, work: Callable[[], object]) -> None:
+    def run() -> None:
+        del _starting[thread]
+        work()
+
     thread = threading.Thread(
-        target=_as_own_thread, args=[work], name=f"shardgate-{name}", daemon=True
+        target=_as_own_thread, args=[run], name=f"shardgate-{name}", daemon=True
     )
     _starting[thread] = process_id()
     try:
         thread.start()
     except (RuntimeError, OSError, MemoryError) as error:
-        raise CannotStartThread(str(error)) from error
-    finally:
         del _starting[thread]
+        raise CannotStartThread(str(error)) from error
 
 
 def _as_own_thread(work: Callable[[], object]) -> None:
@@ -94,14 +99,20 @@ def on_own_thread() -> bool:
     )
 
 
-def emit_held_records() -> None:
+def emit_held_records(most: int = _MOST_RECORDS_PER_CALLER) -> None:
     """Callers do this as they return, so that a record comes before the answer that it explains."""
-    while _held_records:
-        try:
-            record = _held_records.popleft()
-        except IndexError:  # another thread took it
-            return
-        logger.handle(record)
+    if not _held_records or (ident := threading.get_ident()) in _emitting:
+        return  # a handler has called the limiter
+    try:
+        _emitting.add(ident)
+        for _ in range(most):
+            try:
+                record = _held_records.popleft()
+            except IndexError:
+                return
+            logger.handle(record)
+    finally:
+        _emitting.discard(ident)
 
 
 def _hold_record(record: logging.LogRecord) -> bool:
@@ -117,8 +128,10 @@ def _hold_record(record: logging.LogRecord) -> bool:
 
 def _emit_if_no_caller_does() -> None:
     del _own_threads[threading.get_ident()]  # nothing depends on this thread, so it may wait
+    _emitting.discard(threading.get_ident())  # a fork may have left it there
     time.sleep(_HOLD_SECONDS)
-    emit_held_records()
+    while _held_records:
+        emit_held_records(most=_MOST_HELD_RECORDS)
 
 
 logger.addFilter(_hold_record)

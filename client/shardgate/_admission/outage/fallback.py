@@ -8,6 +8,7 @@ This makes no call and takes no lock, so a caller that its flow has failed can r
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from typing import Final
 
 from shardgate_core.state import NEVER_MS
 from shardgate_core.table import Environment
@@ -18,13 +19,16 @@ from ..._bucket.withdrawals import Result
 from ..._model.amounts import less, negated, positive, sum_amounts
 from ..._model.settings import Settings
 from ..._policy.cache import PolicyCache
-from ..ledger import Account, Ledger, Tally, open_ledger
+from ..ledger import Account, Ledger, Tally, Unpaid, open_ledger
 from ..refusal import refused
 from ..request import Request
 from ..tokens import TokenClaim, check_sizes, claims_as_last_seen
 from .breaker import Breaker
 from .local import LocalBuckets
 from .unmetered import UnmeteredUse
+
+# By then the policy may have been read, and may allow more.
+_RETRY_AFTER_A_GUESS_MS: Final = 1000
 
 
 class Fallback:
@@ -53,38 +57,42 @@ class Fallback:
         self._breaker.check_configuration(request.answers_before)
         request.is_degraded = True
         is_outage = self._breaker.is_outage(request.answers_before)
-        claims = claims or self._last_known_claims(request, is_outage)
+        is_guess = not (claims or is_outage or self._policies.has_read(request.chain_key))
+        claims = claims or self._last_known_claims(request, is_outage, is_guess)
         tallies: list[Tally] = [] if is_outage else [self._unmetered]
         if self._mode == "local":
             if not claims:
                 return None
             tallies.append(self._local)
         unpaid = [claim for claim in claims if claim not in results or not results[claim].receipts]
-        if refusals := self._take(unpaid, tallies):
+        now_ms = self._env.now_ms()
+        if refusals := self._take(unpaid, tallies, now_ms):
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
                 return None  # too large for this process's fraction, not for the limit
-            raise refused(claims, refusals, self._env.now_ms())
+            if is_guess:
+                soon_ms = now_ms + _RETRY_AFTER_A_GUESS_MS
+                refusals = {
+                    c: Refusal(r.reading, min(r.admits_at_ms, soon_ms)) for c, r in refusals.items()
+                }
+            raise refused(claims, refusals, now_ms)
         ledger = open_ledger(self._env, None, request.demand, claims, results)
         for account in ledger.accounts:
             if not account.receipts:
-                account.is_metered, account.tallies, account.tallied = (
-                    False,
-                    tallies,
-                    account.amounts,
-                )
+                account.is_metered, account.unpaid = False, Unpaid(account.amounts, now_ms, tallies)
         return ledger
 
-    def tally(self, account: Account, answers_before: int) -> None:
+    def count_unpaid(self, account: Account, answers_before: int) -> None:
         """After an adjustment: keep count here of what a lease holds and the table does not."""
-        unpaid = positive(less(account.amounts, account.paid()))
-        if self._mode == "block" or not (account.tallies or unpaid):
-            return
-        if account.is_metered and not self._breaker.is_outage(answers_before):
-            account.tallies = [self._unmetered]
-        change = sum_amounts([unpaid, negated(account.tallied)])
-        for tally in account.tallies:
-            tally.charge(account.last_seen(self._env.now_ms()), change)
-            account.tallied = unpaid
+        amounts = positive(less(account.amounts, account.paid()))
+        counted = account.unpaid
+        if counted is None:
+            if self._mode == "block" or not amounts or self._breaker.is_outage(answers_before):
+                return
+            counted = Unpaid({}, self._env.now_ms(), [self._unmetered])
+        change = sum_amounts([amounts, negated(counted.amounts)])
+        for tally in counted.tallies:
+            tally.correct(account.last_seen(self._env.now_ms()), change, counted.since_ms)
+        account.unpaid = counted._replace(amounts=amounts)
 
     # The table's tokens include those that this process handed out under overload, so metered
     # requests are held to that too: before their debits if the images are young, and after them.
@@ -98,9 +106,7 @@ class Fallback:
         refusals = {}
         for claim in filter(self.bears_on, claims):
             if claim.view.trusted(claim.link.spec, now_ms) and (
-                refusal := self._unmetered.refusal(
-                    claim.last_seen(now_ms), claim.amounts, is_paid=False
-                )
+                refusal := self._unmetered.refusal(claim.last_seen(now_ms), claim.amounts)
             ):
                 refusals[claim] = refusal
         return refusals
@@ -110,12 +116,14 @@ class Fallback:
         for claim in filter(self.bears_on, results):
             last_seen = claim.last_seen(self._env.now_ms())
             if results[claim].receipts and (
-                refusal := self._unmetered.refusal(last_seen, claim.amounts, is_paid=True)
+                refusal := self._unmetered.refusal_of_paid(last_seen, claim.amounts)
             ):
                 overdrawn[claim] = results[claim]._replace(failure=refusal)
         return overdrawn
 
-    def _last_known_claims(self, request: Request, is_outage: bool) -> list[TokenClaim]:
+    def _last_known_claims(
+        self, request: Request, is_outage: bool, is_guess: bool
+    ) -> list[TokenClaim]:
         """What was last known still refuses what it would have refused."""
         # Naming a resource or a limit that is new here must be no way round the known ones.
         in_part = self._mode == "allow" and not is_outage
@@ -126,12 +134,14 @@ class Fallback:
         if not (in_part or chain.defines(request.demand)):
             return []
         claims = claims_as_last_seen(chain, request.demand, self._buckets)
-        check_sizes(claims)
+        if not is_guess:
+            check_sizes(claims)
         return claims
 
-    def _take(self, claims: list[TokenClaim], tallies: list[Tally]) -> dict[TokenClaim, Refusal]:
+    def _take(
+        self, claims: list[TokenClaim], tallies: list[Tally], now_ms: int
+    ) -> dict[TokenClaim, Refusal]:
         """From every tally of every bucket, or from none."""
-        now_ms = self._env.now_ms()
         taken: list[tuple[TokenClaim, Tally]] = []
         refusals: list[tuple[TokenClaim, Refusal]] = []
         for claim, tally in product(claims, tallies):
@@ -141,6 +151,6 @@ class Fallback:
                 taken.append((claim, tally))
         if refusals:
             for claim, tally in taken:
-                tally.charge(claim.last_seen(now_ms), negated(claim.amounts))
+                tally.correct(claim.last_seen(now_ms), negated(claim.amounts), now_ms)
         # Of two refusals by one bucket, the later one stands.
         return dict(sorted(refusals, key=lambda pair: pair[1].admits_at_ms))

@@ -31,8 +31,23 @@ class LocalBuckets:
         reading = Reading(last_seen.key, sizing, [before], last_seen.now_ms)
         return Refusal(reading, reading.admits_at_ms(amounts))
 
-    def charge(self, last_seen: Reading, amounts: Amounts) -> None:
-        self._change(last_seen, self._sizing(last_seen), lambda state: _less(state, amounts))
+    def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
+        sizing = self._sizing(last_seen)
+        ends_ms = {rule.name: rule.until_ms for rule in sizing.rules_at(taken_ms)}
+
+        def is_forgiven(rule: Rule) -> bool:
+            if rule.period_ms:  # from first use
+                return not 0 < rule.until_ms <= taken_ms + rule.period_ms
+            return rule.until_ms != ends_ms[rule.name]
+
+        def change(state: BucketState) -> BucketState:
+            """A quota's earlier period, or a bucket before its reset, takes nothing back."""
+            void = {rule.name for rule in state.rules if rule.is_quota and is_forgiven(rule)}
+            is_reset = state.epoch > sizing.epoch
+            valid = {n: a for n, a in amounts.items() if a > 0 or not (is_reset or n in void)}
+            return _less(state, valid)
+
+        self._change(last_seen, sizing, change)
 
     def _change(
         self, last_seen: Reading, sizing: Sizing, change: Callable[[BucketState], BucketState]

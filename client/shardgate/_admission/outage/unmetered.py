@@ -8,72 +8,102 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardgate_core.arithmetic import covers
+from shardgate_core.arithmetic import accrual_ms, covers
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import NOTHING, Amounts, Rule
 from shardgate_core.transitions import first_shard, open_quotas, with_tokens
 
 from ..._bucket.reading import Reading, Refusal
-from ..._model.amounts import less
+from ..._model.amounts import less, sum_amounts
 from ..._model.atomic import Atomic
 from ..._model.lru import Lru
 
 
 class _Use(NamedTuple):
-    """Of one limit."""
+    """Of one limit. It stands whole for a time, and then dwindles to nothing.
+
+    A quota's goes all at once, as its period ends. A rate's is repaid by the accrual that the table
+    wastes, which begins when the table's bucket is full.
+    """
 
     amount: float
     epoch: int  # a reset forgives it
-    # A quota's is forgiven as its period ends. A rate's is repaid by the accrual that the table
-    # wastes, which begins when the table's bucket is full.
-    stands_until_ms: float
+    began_ms: int
+    stands_until_ms: int
+    gone_ms: int
 
-    def left(self, rule: Rule, epoch: int, now_ms: int) -> float:
-        if epoch != self.epoch or (rule.is_quota and now_ms >= self.stands_until_ms):
+    def left(self, now_ms: int) -> float:
+        if now_ms >= self.gone_ms:
             return 0
         if now_ms <= self.stands_until_ms:
             return self.amount
-        return max(0, self.amount - rule.refill * (now_ms - self.stands_until_ms) / rule.period_ms)
+        return self.amount * (self.gone_ms - now_ms) / (self.gone_ms - self.stands_until_ms)
 
 
 _Uses = Mapping[str, _Use]
 
 
 class UnmeteredUse:
-    """Safe on any thread."""
+    """`refusal_of_paid` is for flows. The rest is safe on any thread."""
 
     def __init__(self) -> None:
         self._uses: Lru[BucketKey, Atomic[_Uses]] = Lru()
+        # The debits that some images show, and that have been refused since.
+        self._returning: Lru[BucketKey, tuple[object, Amounts]] = Lru()
 
     def bears_on(self, key: BucketKey) -> bool:
-        uses = self._uses.peek(key)
-        return uses is not None and bool(uses.get())
+        return bool(self._uses_of(key))
 
     def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
-        bucket, refusal = _Estimate(last_seen), None
+        bucket = _Estimate(last_seen)
+        refusal = bucket.refusal(self._uses_of(last_seen.key), amounts)
+        if refusal or not bucket.limits_any(amounts):
+            return refusal  # without an entry, which would push out one that matters
 
         def change(uses: _Uses) -> _Uses:
             nonlocal refusal
-            refusal = bucket.refusal(uses, amounts)
-            return bucket.brought_up_to_date(uses, NOTHING if refusal else amounts)
+            refusal = bucket.refusal(uses, amounts) if uses else None
+            return uses if refusal else bucket.brought_up_to_date(uses, amounts)
 
         self._uses.setdefault(last_seen.key, Atomic({})).update(change)
         return refusal
 
-    def charge(self, last_seen: Reading, amounts: Amounts) -> None:
-        bucket, uses = _Estimate(last_seen), self._uses.setdefault(last_seen.key, Atomic({}))
-        uses.update(lambda old: bucket.brought_up_to_date(old, amounts))
+    def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
+        def change(uses: _Uses) -> _Uses:
+            # What has been forgiven or repaid since must not come off later use.
+            valid = {
+                name: amount
+                for name, amount in amounts.items()
+                if amount > 0 or (name in uses and uses[name].began_ms <= taken_ms)
+            }
+            return _Estimate(last_seen).brought_up_to_date(uses, valid)
 
-    def refusal(self, last_seen: Reading, amounts: Amounts, *, is_paid: bool) -> Refusal | None:
-        """For a metered request. With `is_paid`, `last_seen` already shows its debit."""
+        self._uses.setdefault(last_seen.key, Atomic({})).update(change)
+
+    def refusal(
+        self, last_seen: Reading, amounts: Amounts, returned: Amounts = NOTHING
+    ) -> Refusal | None:
+        """For a metered request. The table itself judges the limits that have no unmetered use."""
+        uses = self._uses_of(last_seen.key)
+        counted = {name: amount for name, amount in amounts.items() if name in uses}
+        return _Estimate(last_seen, returned).refusal(uses, counted)
+
+    def refusal_of_paid(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+        """`last_seen` shows its debit, and those of its batch. As few are refused as need be."""
+        images, returning = self._returning.get(last_seen.key) or (None, NOTHING)
+        if images != last_seen.states:
+            returning = NOTHING
+        with_own = sum_amounts([returning, amounts])
+        if refusal := self.refusal(last_seen, amounts, with_own):
+            self._returning.put(last_seen.key, (last_seen.states, with_own))
+        after = _Estimate(last_seen, with_own if refusal else returning)
         uses = self._uses.setdefault(last_seen.key, Atomic({}))
-        if not amounts.keys() & uses.get().keys():
-            return None
-        before = _Estimate(last_seen, returned=amounts if is_paid else NOTHING)
-        refusal = before.refusal(uses.get(), {n: amounts[n] for n in amounts if n in uses.get()})
-        after = before if refusal else _Estimate(last_seen)  # a refused debit is given back
         uses.update(lambda old: after.brought_up_to_date(old, NOTHING))
         return refusal
+
+    def _uses_of(self, key: BucketKey) -> _Uses:
+        uses = self._uses.peek(key)
+        return uses.get() if uses else {}
 
 
 class _Estimate:
@@ -83,49 +113,56 @@ class _Estimate:
         self._key, self._sizing, _, self._now_ms = last_seen
         states = last_seen.projected(self._now_ms)
         rules = states[0].rules if states else self._sizing.rules_at(self._now_ms)
-        self._rules = [rule for rule in rules if not rule.soft]
+        self._rules = {rule.name: rule for rule in rules if not rule.soft}
         self._in_table = {
-            rule.name: last_seen.total(rule.name) + returned.get(rule.name, 0)
-            if states
-            else rule.capacity
-            for rule in self._rules
+            name: last_seen.total(name) + returned.get(name, 0) if states else rule.capacity
+            for name, rule in self._rules.items()
         }
 
-    def available(self, uses: _Uses) -> Amounts:
-        used = {r.name: math.ceil(self._left(uses, r)) for r in self._rules if r.name in uses}
-        return less(self._in_table, used)
-
-    def brought_up_to_date(self, uses: _Uses, added: Amounts) -> _Uses:
-        current = {}
-        for rule in self._rules:
-            if (amount := self._left(uses, rule) + added.get(rule.name, 0)) > 0:
-                until_ms = self._stands_until_ms(rule, uses)
-                current[rule.name] = _Use(amount, self._sizing.epoch, until_ms)
-        return current
+    def limits_any(self, amounts: Amounts) -> bool:
+        return any(amounts.get(name) for name in self._rules)
 
     def refusal(self, uses: _Uses, amounts: Amounts) -> Refusal | None:
-        available = self.available(uses)
+        running = self._running(uses)
+        used = {name: math.ceil(use.left(self._now_ms)) for name, use in running.items()}
+        available = less(self._in_table, used)
         if covers(available, amounts):
             return None
+        # Retry times and statuses are worked out from images, so make up one that holds as much.
         state = first_shard(self._key, self._sizing, self._now_ms, 0)
-        ends_ms = {rule.name: self._now_ms + rule.period_ms for rule in state.unopened_quotas}
-        for rule in self._rules:
-            if rule.name in ends_ms:
-                ends_ms[rule.name] = int(self._stands_until_ms(rule, uses))
+        ends_ms = {
+            rule.name: self._period_end_ms(self._rules.get(rule.name, rule), running.get(rule.name))
+            for rule in state.unopened_quotas
+        }
         state = with_tokens(open_quotas(state, ends_ms), available)
         reading = Reading(self._key, self._sizing, [state], self._now_ms)
         return Refusal(reading, reading.admits_at_ms(amounts))
 
-    def _left(self, uses: _Uses, rule: Rule) -> float:
-        use = uses.get(rule.name)
-        return use.left(rule, self._sizing.epoch, self._now_ms) if use else 0
+    def brought_up_to_date(self, uses: _Uses, added: Amounts) -> _Uses:
+        """Limits that this policy lacks keep their use, as another `limits=` may name them."""
+        now_ms, epoch, current = self._now_ms, self._sizing.epoch, self._running(uses)
+        for name, rule in self._rules.items():
+            old = current.pop(name, None)
+            amount = (old.left(now_ms) if old else 0) + added.get(name, 0)
+            if amount <= 0:
+                continue
+            if rule.is_quota:
+                stands_until_ms = gone_ms = self._period_end_ms(rule, old)
+            else:
+                missing = max(0, rule.capacity - self._in_table[name])
+                stands_until_ms = now_ms + accrual_ms(rule, missing)
+                gone_ms = stands_until_ms + accrual_ms(rule, math.ceil(amount))
+            since = (old.epoch, old.began_ms) if old else (epoch, now_ms)
+            current[name] = _Use(amount, *since, stands_until_ms, gone_ms)
+        return current
 
-    def _stands_until_ms(self, rule: Rule, uses: _Uses) -> float:
-        if not rule.is_quota:
-            missing = max(0, rule.capacity - self._in_table[rule.name])
-            return self._now_ms + missing * rule.period_ms / rule.refill
-        if rule.until_ms:
-            return rule.until_ms
-        # Its period runs from first use, which the table has not seen.
-        is_running = self._left(uses, rule) > 0
-        return uses[rule.name].stands_until_ms if is_running else self._now_ms + rule.period_ms
+    def _running(self, uses: _Uses) -> dict[str, _Use]:
+        return {
+            name: use
+            for name, use in uses.items()
+            if use.epoch >= self._sizing.epoch and self._now_ms < use.gone_ms
+        }
+
+    def _period_end_ms(self, quota: Rule, running: _Use | None) -> int:
+        """If it runs from first use, the table may not have seen that."""
+        return quota.until_ms or (running.gone_ms if running else self._now_ms + quota.period_ms)

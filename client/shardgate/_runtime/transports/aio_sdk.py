@@ -1,6 +1,6 @@
-"""Calls through an aiobotocore session that the user passed, on an event loop of our own.
+"""Calls through aiobotocore, if the user passed a session of its or has patched it.
 
-The user's loop may end in the middle of a call, and there may be several.
+They run on an event loop of our own: the user's may end in mid-call, and there may be several.
 """
 
 import asyncio
@@ -51,12 +51,14 @@ class AioSdkClient:
 
     async def _serve(self, starting: "concurrent.futures.Future[_Running]") -> None:
         from aiobotocore.config import AioConfig
+        from aiobotocore.session import AioSession
 
         connection = self._connection
         config = AioConfig(**sdk_options(connection.attempt_seconds, connection.most_calls))
         where = {"region_name": connection.region, "endpoint_url": connection.endpoint_url}
         try:
-            async with self._session.create_client("dynamodb", config=config, **where) as client:
+            session = self._session or AioSession()
+            async with session.create_client("dynamodb", config=config, **where) as client:
                 running = _Running(SdkOperations(client))
                 starting.set_result(running)
                 await running.stopped.wait()

@@ -12,45 +12,51 @@ from ..threaded import ThreadedRuntime
 from ..workers import Client
 from .aio_sdk import AioSdkClient, aio_session_of
 from .direct import DirectClient
-from .hooks import sdk_is_hooked
+from .hooks import aio_sdk_is_hooked, mocked_session, sdk_is_hooked
 from .sdk import SdkClient
 from .sessions import Sessions
 
 
 class AwsBackend:
-    def __init__(self, connection: Connection) -> None:
-        """Raises at once if the SDK's configuration cannot work."""
+    def __init__(self, connection: Connection, is_async: bool) -> None:
+        """A blocking client reads the SDK's configuration now; an asyncio one, when called."""
         self._connection = connection
+        self._is_async = is_async
         self._aio_session = aio_session_of(connection.session)
-        self._sessions = None if self._aio_session else Sessions(connection)
+        if not self._aio_session:
+            self._sessions = Sessions(connection, None if is_async else mocked_session())
+            self._sessions.prepare(may_resolve=not is_async)
 
     def monotonic(self) -> float:
         return time.monotonic()
 
     def new_runtime(self, most_calls: int, on_reply: Callable[[Reply], None]) -> Runtime:
-        return ThreadedRuntime(self._new_client(), most_calls, on_reply)
-
-    def _new_client(self) -> Client:
-        connection = self._connection
-        if self._sessions is None:
-            return AioSdkClient(connection, self._aio_session)
-        sdk = SdkClient(self._sessions)
-        if connection.session is not None or connection.transport == "sdk":
-            return sdk
-        return _DirectUnlessHooked(DirectClient(self._sessions, connection.attempt_seconds), sdk)
+        if self._aio_session:
+            client: Client = AioSdkClient(self._connection, self._aio_session)
+        elif self._sessions.are_ours:
+            client = _ByHooks(self._connection, self._sessions, self._is_async)
+        else:
+            client = SdkClient(self._sessions)
+        return ThreadedRuntime(client, most_calls, on_reply)
 
 
-class _DirectUnlessHooked:
+class _ByHooks:
     """Decides for each call, because a limiter is often made long before a test's mock starts."""
 
-    def __init__(self, direct: DirectClient, sdk: SdkClient) -> None:
-        self._direct = direct
-        self._sdk = sdk
+    def __init__(self, connection: Connection, sessions: Sessions, is_async: bool) -> None:
+        self._direct = DirectClient(sessions, connection.attempt_seconds)
+        self._sdk = SdkClient(sessions)
+        self._aio_sdk = AioSdkClient(connection, None)
+        self._may_go_direct = connection.transport == "auto"
+        self._is_async = is_async
 
     def perform(self, call: Call) -> Reply:
-        reply = None if sdk_is_hooked() else self._direct.perform(call)
-        return self._sdk.perform(call) if reply is None else reply
+        if self._is_async and aio_sdk_is_hooked():
+            return self._aio_sdk.perform(call)
+        if self._may_go_direct and not sdk_is_hooked() and (reply := self._direct.perform(call)):
+            return reply
+        return self._sdk.perform(call)
 
     def close(self) -> None:
-        self._direct.close()
-        self._sdk.close()
+        for client in self._direct, self._sdk, self._aio_sdk:
+            client.close()

@@ -5,15 +5,24 @@ Calls must then go through the SDK, or a user's mocked test would reach the netw
 
 import http.client
 import operator
+import sys
 from functools import lru_cache
 from types import FunctionType
-from typing import Any
+from typing import Any, Final
 
 from botocore.client import BaseClient
 from botocore.endpoint import Endpoint
 from botocore.handlers import BUILTIN_HANDLERS
 from botocore.httpsession import URLLib3Session
 from urllib3 import HTTPConnectionPool
+
+_PACKAGES: Final = ("boto3.", "botocore.", "aiobotocore.", "urllib3.", "http.client")
+_AIO_SENDING: Final = (
+    ("session", "AioSession", "create_client"),
+    ("client", "AioBaseClient", "_make_api_call"),
+    ("endpoint", "AioEndpoint", "_send"),
+    ("httpsession", "AIOHTTPSession", "send"),
+)
 
 _found_unpatched: tuple[object, ...] = ()
 
@@ -41,9 +50,25 @@ def sdk_is_hooked() -> bool:
     return False
 
 
+def aio_sdk_is_hooked() -> bool:
+    if "aiobotocore.session" not in sys.modules:
+        return False
+    for module, kind, name in _AIO_SENDING:
+        found = getattr(getattr(sys.modules.get(f"aiobotocore.{module}"), kind, None), name, None)
+        if found is not None and not _is_original(found):
+            return True
+    return False
+
+
+def mocked_session() -> Any:
+    """A session from boto3, if a test has patched that."""
+    boto3 = sys.modules.get("boto3")
+    return boto3.Session() if boto3 and not _is_original(boto3.Session.client) else None
+
+
 def _is_original(method: object) -> bool:
-    packages = "botocore.", "urllib3.", "http.client"
-    return type(method) is FunctionType and method.__globals__["__name__"].startswith(packages)
+    module = method.__globals__.get("__name__", "") if type(method) is FunctionType else ""
+    return str(module).startswith(_PACKAGES)
 
 
 def count_sdk_handlers() -> int:

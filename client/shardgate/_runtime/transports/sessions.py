@@ -19,8 +19,9 @@ from shardgate_core.errors import ConfigurationError
 from shardgate_core.replies import Outcome, Reply
 from shardgate_core.sdk import sdk_options
 
+from ..._model.atomic import Atomic
 from ..connection import Connection
-from ..process import process_id
+from ..process import ProcessId, process_id
 from .hooks import count_sdk_handlers
 
 T = TypeVar("T")
@@ -39,46 +40,64 @@ class Opened(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, connection: Connection) -> None:
-        boto3 = sys.modules.get("boto3")
-        given = connection.session
-        if given is not None and not (boto3 and isinstance(given, boto3.Session)):
+    """Every client is for the Region and endpoint of the first, even if the environment moves."""
+
+    def __init__(self, connection: Connection, mocked: Any) -> None:
+        boto3, given = sys.modules.get("boto3"), connection.session
+        if given is not None and not mocked and not (boto3 and isinstance(given, boto3.Session)):
             raise TypeError(
                 f"session must be a boto3.Session or an AioSession, not {type(given).__name__}"
             )
-        self.are_ours = given is None
+        self._given = mocked if given is None else given
+        self.are_ours = self._given is None
+        self.patience_seconds = connection.attempt_seconds / 2
         self._connection = connection
+        self._first: Atomic[Opened | None] = Atomic(None)
+        self._unused: dict[tuple[ProcessId, int], Opened] = {}
+
+    def prepare(self, *, may_resolve: bool) -> None:
+        """Do the slow part of making a client now, and not within the first call's timeout."""
         try:
-            first = self._open(connection.region, connection.endpoint_url)
+            if may_resolve:
+                self._unused[process_id(), count_sdk_handlers()] = self.open()
+            elif self.are_ours:
+                loader = _new_session().get_component("data_loader")
+                for name in "service-2", "endpoint-rule-set-1":
+                    loader.load_service_model("dynamodb", name, api_version=None)
+                loader.load_data_with_path("endpoints")
         except BotoCoreError as error:
-            raise client_error(error) from error
-        self._region, self._url = first.client.meta.region_name, first.client.meta.endpoint_url
-        self._first = first
-        self._unused = {(process_id(), count_sdk_handlers()): first}
+            raise ConfigurationError(
+                f"cannot make a DynamoDB client: {error} "
+                "(check region=, endpoint_url= and the AWS profile)"
+            ) from error
 
     def open(self) -> Opened:
-        """A new client, for the same table whatever the environment says by now."""
-        opened = self._unused.pop((process_id(), count_sdk_handlers()), None)
+        if unused := self._unused.pop((process_id(), count_sdk_handlers()), None):
+            return unused
+        connection, first = self._connection, self._first.get()
+        if first is None:
+            opened = self._open(connection.region, connection.endpoint_url)
+            self._first.update(lambda current: current or opened)
+            return opened
+        pinned = first.client.meta
         try:
-            opened = opened or self._open(self._region, self._connection.endpoint_url)
+            opened = self._open(pinned.region_name, connection.endpoint_url)
         except RecursionError:
             # botocore can make nothing once gevent has patched `ssl` after its import, as happens
             # under `gunicorn --preload`. The first client will do, less its parent's connections.
-            self._first.client.close()
-            return self._first
-        if opened.client.meta.endpoint_url != self._url:
-            return self._open(self._region, self._url)
+            first.client.close()
+            return first
+        if opened.client.meta.endpoint_url != pinned.endpoint_url:
+            return self._open(pinned.region_name, pinned.endpoint_url)
         return opened
 
     def _open(self, region: str | None, endpoint_url: str | None) -> Opened:
-        connection, given = self._connection, self._connection.session
+        connection, given = self._connection, self._given
         options = sdk_options(connection.attempt_seconds, connection.most_calls)
         where = {"region_name": region, "endpoint_url": endpoint_url, "config": Config(**options)}
         if given is not None:
             return Opened(given.client("dynamodb", **where), None, None, {})
-        session = botocore.session.get_session()
-        loader = _shared_loader(session.get_config_variable("data_path"))
-        session.register_component("data_loader", loader)
+        session = _new_session()
         client = session.create_client("dynamodb", **where)
         ca_bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
         proxies = get_environ_proxies(client.meta.endpoint_url)
@@ -100,13 +119,20 @@ class Renewable(Generic[T]):
         current = self.current
         if current is not None and not self._is_stale:
             return current
-        with self._lock:
-            if self.current is None or self._is_stale:
-                self._is_stale = False  # meanwhile, and if this fails, the old one serves
-                opened = self._sessions.open()
-                if self.current is None or opened.credentials is not None:
-                    self.current = self._build(opened)
+        # A renewal that hangs must not hide the rejection, or it would pass for an outage.
+        if not self._lock.acquire(
+            timeout=-1 if current is None else self._sessions.patience_seconds
+        ):
+            assert current is not None
+            return current
+        try:
+            if self.current is None:
+                self.current = self._build(self._sessions.open())
+            elif self._is_stale:
+                self._renew()
             return self.current
+        finally:
+            self._lock.release()
 
     def note(self, used: T, reply: Reply) -> None:
         """Credentials that stay wrong must not make every request a call to STS."""
@@ -118,7 +144,15 @@ class Renewable(Generic[T]):
             and self._sessions.are_ours
             and time.monotonic() - self._renewed_at > _RENEWAL_INTERVAL_SECONDS
         ):
-            self._is_stale, self._renewed_at = True, time.monotonic()
+            self._is_stale = True
+
+    def _renew(self) -> None:
+        try:
+            opened = self._sessions.open()
+            if opened.credentials is not None:
+                self.current = self._build(opened)
+        finally:
+            self._is_stale, self._renewed_at = False, time.monotonic()
 
     def replace(self, outdated: T) -> T:
         """Unlike a renewal, this lets no call go on with the old one."""
@@ -129,7 +163,8 @@ class Renewable(Generic[T]):
         return self.get()
 
 
-def client_error(error: Exception) -> ConfigurationError:
-    return ConfigurationError(
-        f"cannot make a DynamoDB client: {error} (check region=, endpoint_url= and the AWS profile)"
-    )
+def _new_session() -> Any:
+    session = botocore.session.get_session()
+    loader = _shared_loader(session.get_config_variable("data_path"))
+    session.register_component("data_loader", loader)
+    return session
