@@ -4,11 +4,12 @@ import asyncio
 import itertools
 import math
 import multiprocessing
-import resource
+import re
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from shardgate import Admin, AsyncRateLimiter, Limit, RateLimiter, RateLimiterUnavailable
 from shardgate._runtime.threaded import ThreadedRuntime
@@ -32,7 +33,8 @@ def in_new_process(function, *arguments):
 
 
 def peak_mb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """From Linux's own account, as `getrusage` starts from the parent's peak."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 class Tally:
