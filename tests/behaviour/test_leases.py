@@ -1,8 +1,11 @@
 """Correcting a charge after the work."""
 
+import contextlib
+
 import pytest
 
-from shardgate import ConfigurationError, Limit
+from shardgate import ConfigurationError, Limit, RateLimiterUnavailable
+from shardgate_core.replies import Outcome, Reply
 from tests.support.world import in_threads, refusal
 
 
@@ -147,3 +150,58 @@ def test_adjustments_from_several_threads_all_count(racing):
     lease = racing.limiter.acquire("e", "r", {"n": 50})
     in_threads(lambda amount: lease.adjust({"n": amount}), [3, -1] * 8)
     assert racing.balance("n") == 34
+
+
+@pytest.fixture
+def quota(shardgate_sandbox):
+    box = shardgate_sandbox
+    box.admin().set_limits([Limit.quota("n", 1000, reset="day")])
+    box.left = lambda entity="e": box.admin().status(entity, "r").limits["n"].available
+    return box
+
+
+@pytest.mark.parametrize("mode", ["block", "allow"])
+@pytest.mark.parametrize("shard_count", [1, 4])
+def test_a_refund_that_was_never_sent_can_be_repeated(quota, mode, shard_count):
+    quota.admin().grow_shards("e", "r", shard_count)
+    lease = quota.limiter(on_unavailable=mode).acquire("e", "r", {"n": 800})
+    with quota.outage(), contextlib.suppress(RateLimiterUnavailable):
+        lease.settle({"n": 100})
+    assert quota.left() == 200
+    for _ in range(2):
+        lease.settle({"n": 100})
+        assert quota.left() == 900
+
+
+def test_a_refund_that_may_have_been_applied_is_not_repeated(quota, monkeypatch):
+    limiter, perform = quota.limiter(), quota._perform
+    lease = limiter.acquire("e", "r", {"n": 500})
+    limiter.acquire("e", "r", {"n": 500})
+    replies = [Reply(Outcome.UNKNOWN, {})]
+
+    def land_once_and_go_silent(call):
+        if replies:
+            perform(call)
+        return replies.pop() if replies else Reply(Outcome.UNREACHABLE, {})
+
+    with monkeypatch.context() as patch, pytest.raises(RateLimiterUnavailable):
+        patch.setattr(quota, "_perform", land_once_and_go_silent)
+        lease.release()
+    lease.release()
+    assert quota.left() == 500
+
+
+def test_releasing_a_degraded_cascade_returns_the_levels_that_were_debited(quota, monkeypatch):
+    quota.admin().create_entity("org")
+    quota.admin().create_entity("e", "org", cascade=True)
+    perform = quota._perform
+
+    def the_parent_is_down(call):
+        return Reply(Outcome.UNREACHABLE, {}) if "BUCKET#org" in str(call) else perform(call)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(quota, "_perform", the_parent_is_down)
+        lease = quota.limiter(on_unavailable="allow").acquire("e", "r", {"n": 300})
+    assert (lease.degraded, quota.left()) == (True, 700)
+    lease.release()
+    assert (quota.left(), quota.left("org")) == (1000, 1000)

@@ -178,5 +178,12 @@ class Client(Process):
             self._oracle.after_adjustment(claim, result)
             if result is None:  # one that failed may still be writing
                 self._adjustments.remove(claim)
+            elif not claim.forced:
+                self._later(rng.choice([0, 0.3, 10]) * rng.random(), repeat)
+
+        def repeat():
+            totals = demand[RESOURCE]
+            again = adjustment.adjust(context, ledger, RESOURCE, totals, relative=False)
+            self._run("repeat", again, self._claim(lease.entity_id, demand, lease=lease))
 
         self._run(kind, flow, claim, then)

@@ -61,7 +61,8 @@ def _inherit(context: Context, ledger: Ledger) -> None:
     """A fork copies a lease's receipts, and each must be refunded at most once: by the parent."""
     ledger.opened_in = context.env
     for account in ledger.accounts:
-        account.inherited, account.receipts, account.busy = account.paid(), [], None
+        account.inherited, account.receipts = account.paid(), []
+        account.busy = account.refund = None
         account.view = context.buckets.repository.view_of(account.link.spec)
 
 
@@ -82,6 +83,7 @@ def _reconcile(context: Context, ledger: Ledger, account: Account, deadline: flo
 
 
 def _write_difference(context: Context, account: Account, deadline: float) -> Flow[None]:
+    yield from _await_refund(account, deadline)  # an earlier one, which its caller gave up on
     owed = less(account.amounts, account.paid())
     if positive(less(account.inherited, account.amounts)):
         logger.warning(
@@ -103,7 +105,22 @@ def _write_difference(context: Context, account: Account, deadline: float) -> Fl
 
 def _refund(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:
     returned, account.receipts = carve(account.receipts, amounts)
-    yield from context.buckets.refund(account.link.spec, returned, deadline)
+    if returned:
+        account.refund = yield from context.buckets.refund(account.link.spec, returned)
+        if error := (yield from _await_refund(account, deadline)):
+            raise error
+
+
+def _await_refund(account: Account, deadline: float) -> Flow[Exception | None]:
+    """Receipts that were never sent come back to the account, so that a repeat can send them."""
+    if account.refund is None:
+        return None
+    if not (yield Wait(account.refund, deadline)):
+        entity_id = account.link.spec.key.entity_id
+        raise RateLimiterUnavailable(f"no answer in time to a refund for {entity_id!r}")
+    (error, unsent), account.refund = account.refund.value, None
+    account.receipts = [*unsent, *account.receipts]
+    return error
 
 
 def _charge(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:

@@ -11,6 +11,7 @@ from shardgate_core.table import Environment
 from .._bucket.cache import View
 from .._bucket.reading import Reading, Refusal
 from .._bucket.receipts import Receipt, total_of
+from .._bucket.refund import Refunded
 from .._bucket.withdrawals import Result
 from .._model.amounts import sum_amounts
 from .._policy.chain import Chain, Demand, Link
@@ -43,6 +44,7 @@ class Account:
     receipts: Sequence[Receipt]
     reading: Reading | None  # as of its latest write
     busy: Signal[None] | None = None  # while an adjustment is being written
+    refund: Signal[Refunded] | None = None  # whose outcome has yet to be taken in
     inherited: Amounts = field(default_factory=dict)  # paid before a fork, so not to be refunded
     is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
     unpaid: Unpaid | None = None

@@ -114,8 +114,9 @@ class Bucket:
 
     def debit_blind(self, target: writes.Target, delta: Delta, now_ms: int) -> Flow[Debited]:
         write = writes.debit(target, delta, now_ms, shards.new_write_id(self.table))
-        applied, state, _ = yield from self._noted(shards.send(self.table, write, raise_hot=True))
-        if state is None or not applied:
+        written = yield from self._noted(shards.send(self.table, write, raise_hot=True))
+        state = written.state
+        if state is None or not written.applied:
             return Debited(state, None)
         if state.write_ids[0] == write.id or (
             state.stamp == target.stamp and state.refilled_ms <= now_ms
@@ -137,8 +138,9 @@ class Bucket:
                 return Debited(before, None)
             after = transitions.open_quotas(after, ends_ms)
         store = shards.store(self.table, before, after, delta, raise_hot=True)
-        applied, state, _ = yield from self._noted(store)
-        if state is None or not applied:
+        written = yield from self._noted(store)
+        state = written.state
+        if state is None or not written.applied:
             return Debited(state, None)
         return Debited(state, terms_of(after._replace(family=state.family)))
 

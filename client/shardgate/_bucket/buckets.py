@@ -7,12 +7,11 @@ waits only until its own deadline. Refunds have a lane apart, so that a refused 
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Final, NamedTuple
 
 from shardgate_core.effects import Flow, Signal, Spawn, Wait
-from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.keys import BucketKey
 from shardgate_core.table import Environment, Table
 
@@ -22,7 +21,7 @@ from .._policy.spec import BucketSpec
 from .batch import Batch
 from .bucket import Bucket
 from .receipts import Receipt
-from .refund import refund
+from .refund import Refunded, refund
 from .repository import Repository
 from .withdrawals import Result, Withdrawal
 
@@ -34,7 +33,7 @@ _GRACE_SECONDS: Final = 0.005
 
 class _Refund(NamedTuple):
     receipts: Sequence[Receipt]
-    done: Signal[Exception | None]
+    done: Signal[Refunded]
 
 
 class Buckets:
@@ -69,28 +68,22 @@ class Buckets:
         late = RateLimiterUnavailable(f"no answer in time for {spec.key.entity_id!r}")
         return Result(withdrawal.kept, late)
 
-    def refund(self, spec: BucketSpec, receipts: Sequence[Receipt], deadline: float) -> Flow[None]:
-        """Past `deadline` this raises, but the refund goes on for its own `timeout`."""
-        if not any(any(receipt.amounts.values()) for receipt in receipts):
-            return
+    def refund(self, spec: BucketSpec, receipts: Sequence[Receipt]) -> Flow[Signal[Refunded]]:
+        """Begin one. It has a `timeout` of its own, however long anyone waits for the signal."""
         if spec.key not in self._refund_lanes:
             self._refund_lanes[spec.key] = []
             yield Spawn(self._serve_refunds(spec))
-        done: Signal[Exception | None] = Signal()
+        done: Signal[Refunded] = Signal()
         self._refund_lanes[spec.key].append(_Refund(receipts, done))
-        if not (yield Wait(done, deadline)):
-            raise RateLimiterUnavailable(
-                f"no answer in time to a refund for {spec.key.entity_id!r}"
-            )
-        if done.value is not None:
-            raise done.value
+        return done
 
     def give_back(
         self, spec: BucketSpec, receipts: Sequence[Receipt], deadline: float | None = None
     ) -> Flow[None]:
-        """A refund of what nobody was given. If it fails, its lane has logged that."""
-        with suppress(ShardgateError):
-            yield from self.refund(spec, receipts, deadline or self.new_deadline())
+        """Refund what nobody was given. If that fails, its lane has logged it."""
+        if any(any(receipt.amounts.values()) for receipt in receipts):
+            done = yield from self.refund(spec, receipts)
+            yield Wait(done, deadline or self.new_deadline())
 
     def _serve_withdrawals(self, spec: BucketSpec) -> Flow[None]:
         try:
@@ -113,14 +106,15 @@ class Buckets:
         try:
             while refunds := self._refund_lanes[spec.key]:
                 self._refund_lanes[spec.key] = []
-                failure = None
-                try:
-                    bucket = self.open(spec, self.new_deadline())
-                    yield from refund(bucket, [r for each in refunds for r in each.receipts])
-                except Exception as error:
+                bucket = self.open(spec, self.new_deadline())
+                receipts = [receipt for each in refunds for receipt in each.receipts]
+                error, unsent = yield from refund(bucket, receipts)
+                if error:
                     logger.warning("dropped a refund to %r: %s", spec.key, error)
-                    failure = error
+                unsent_ids = set(map(id, unsent))
                 for each in refunds:
-                    each.done.set(failure)
+                    each.done.set(
+                        Refunded(error, [r for r in each.receipts if id(r) in unsent_ids])
+                    )
         finally:
             del self._refund_lanes[spec.key]

@@ -1,14 +1,17 @@
 """Returning receipts to the shards that they came from.
 
 A refund returns at most what its receipt shows, to the same quota period, at most once. Where that
-cannot be told, it is dropped.
+cannot be told, it is dropped. One that is known not to have been applied is handed back.
 """
 
 import logging
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardgate_core import shards, writes
-from shardgate_core.effects import Flow, run_all
-from shardgate_core.state import Amounts, BucketState, Delta
+from shardgate_core.effects import Flow, attempt_all
+from shardgate_core.errors import ShardgateError
+from shardgate_core.state import NOTHING, Amounts, BucketState, Delta
 
 from .._model.amounts import less, sum_amounts
 from .bucket import Bucket
@@ -17,22 +20,49 @@ from .receipts import Receipt, counters_of, terms_of
 logger = logging.getLogger("shardgate")
 
 
-def refund(bucket: Bucket, receipts: list[Receipt]) -> Flow[None]:
+class Refunded(NamedTuple):
+    error: Exception | None = None
+    unsent: Sequence[Receipt] = ()  # no attempt can have been applied, so they are still good
+
+
+class _Credited(NamedTuple):
+    state: BucketState | None  # afterwards; None if the credit was not made
+    tokens: Amounts = NOTHING
+    error: ShardgateError | None = None
+    in_doubt: bool = False
+
+
+def refund(bucket: Bucket, receipts: list[Receipt]) -> Flow[Refunded]:
     by_item: dict[str, list[Receipt]] = {}
     for receipt in receipts:
         if any(receipt.amounts.values()):
             by_item.setdefault(receipt.state.incarnation, []).append(receipt)
-    yield from run_all([_refund_shard(bucket, same_item) for same_item in by_item.values()])
+    flows = [_refund_shard(bucket, same_item) for same_item in by_item.values()]
+    results = [
+        Refunded(result) if isinstance(result, Exception) else result
+        for result in (yield from attempt_all(flows))
+    ]
+    error = next((result.error for result in results if result.error), None)
+    return Refunded(error, [receipt for result in results for receipt in result.unsent])
 
 
-def _refund_shard(bucket: Bucket, receipts: list[Receipt]) -> Flow[None]:
+def _refund_shard(bucket: Bucket, receipts: list[Receipt]) -> Flow[Refunded]:
     debited = receipts[-1].state
     last = bucket.view.last.get(debited.shard)
     start = last if last and last.incarnation == debited.incarnation else debited
     counters = sum_amounts(counters_of(r.amounts, r.counter_prefix) for r in receipts)
-    state, given = yield from _credit(bucket, start, receipts, counters, is_fresh=False)
-    if state is None or state.shard_count == 1:
-        return
+    credited = yield from _credit(bucket, start, receipts, counters, is_fresh=False)
+    if credited.error:
+        return Refunded(credited.error, () if credited.in_doubt else receipts)
+    if credited.state is not None and credited.state.shard_count > 1:
+        yield from _share_out(bucket, credited.state, receipts, credited.tokens)
+    return Refunded()
+
+
+def _share_out(
+    bucket: Bucket, state: BucketState, receipts: list[Receipt], given: Amounts
+) -> Flow[None]:
+    """What a refund to one shard means for the others."""
     if any(state.limits[n].rule.is_quota and 0 < state.limits[n].tokens < given[n] for n in given):
         yield from bucket.pool_debts()  # this shard was in debt, so the others may still be
     excess = less(_returnable(state, receipts), given)
@@ -49,10 +79,12 @@ def _spill(bucket: Bucket, donor: BucketState, count_at_debit: int, excess: Amou
         state = heir if heir.is_stored else (yield from bucket.store(heir, heir)).state
         if state is not None and any(excess.values()):
             rest = [Receipt(donor, terms_of(donor), excess, "")]
-            state, given = yield from _credit(bucket, state, rest, {}, is_fresh=True)
-            if state is None:
+            credited = yield from _credit(bucket, state, rest, {}, is_fresh=True)
+            if credited.error:
+                raise credited.error
+            if credited.state is None:
                 return
-            excess = less(excess, given)
+            excess = less(excess, credited.tokens)
 
 
 def _credit(
@@ -62,30 +94,35 @@ def _credit(
     counters: Amounts,
     *,
     is_fresh: bool,
-) -> Flow[tuple[BucketState | None, Amounts]]:
-    """The shard afterwards and the tokens that it took; no shard if the credit was dropped."""
+) -> Flow[_Credited]:
     table = bucket.table
     state: BucketState | None = image
     while state is not None and state.incarnation == image.incarnation:
         wanted = _returnable(state, receipts)
         tokens = {name: n for name in wanted if (n := _room(state, name, wanted[name])) > 0}
-        if tokens != wanted and not is_fresh:
-            state, is_fresh = (yield from shards.read_one(table, image.key, image.shard)), True
-            continue
+        slots = _slots_to_relieve(state, wanted)
+        try:
+            if tokens != wanted and not is_fresh:
+                state, is_fresh = (yield from bucket.read(image.shard)), True
+                continue
+        except ShardgateError as error:
+            return _Credited(None, error=error)
         if not tokens and not counters:
-            return state, {}
-        delta, slots = Delta(tokens, counters), _slots_to_relieve(state, wanted)
-        write = writes.refund(state, delta, slots, bucket.now_ms(), shards.new_write_id(table))
-        written = yield from shards.send(table, write)
+            return _Credited(state)
+        delta, write_id = Delta(tokens, counters), shards.new_write_id(table)
+        write = writes.refund(state, delta, slots, bucket.now_ms(), write_id)
+        written = yield from shards.try_to_send(table, write)
         state, is_fresh = written.state, True
         if state is not None:
             bucket.note(state)
         if written.applied:
-            return state, tokens
+            return _Credited(state, tokens)
+        if written.error:
+            return _Credited(None, error=written.error, in_doubt=written.in_doubt)
         if written.in_doubt:
             logger.warning("dropped a refund to %r, which may have been applied", image.key)
             break
-    return None, {}
+    return _Credited(None)
 
 
 def _returnable(state: BucketState, receipts: list[Receipt]) -> Amounts:

@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 
 from . import codec, transitions, writes
 from .effects import Flow, run_all
+from .errors import ShardgateError
 from .keys import BucketKey
 from .replies import Outcome
 from .state import BUCKET_MISSING, MAX_SHARD_COUNT, NO_DELTA, Amounts, BucketState, Delta
@@ -31,6 +32,7 @@ class Written(NamedTuple):
     applied: bool
     state: BucketState | None  # the item afterwards, applied or not
     in_doubt: bool = False  # not seen to be applied, but an earlier attempt may have been
+    error: ShardgateError | None = None  # that ended the attempts
 
 
 def new_write_id(table: Table) -> str:
@@ -39,10 +41,21 @@ def new_write_id(table: Table) -> str:
 
 def send(table: Table, write: writes.Write, *, raise_hot: bool = False) -> Flow[Written]:
     """Send a write until its outcome is known. A resend that finds its own id has succeeded."""
+    written = yield from try_to_send(table, write, raise_hot=raise_hot)
+    if written.error:
+        raise written.error
+    return written
+
+
+def try_to_send(table: Table, write: writes.Write, *, raise_hot: bool = False) -> Flow[Written]:
+    """As `send`, for those who must know whether a write that failed may have been applied."""
     in_doubt = False
     while True:
         request = {"TableName": table.env.table_name, **write.params}
-        reply = yield from table.attempt(write.operation, request)
+        try:
+            reply = yield from table.attempt(write.operation, request)
+        except ShardgateError as error:
+            return Written(False, None, in_doubt, error)
         if reply.outcome is Outcome.OK:
             return Written(True, codec.decode(reply.body.get("Attributes") or write.params["Item"]))
         if reply.outcome is Outcome.CONDITION_FAILED:
