@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from shardgate_core import shards, transitions, writes
 from shardgate_core.effects import Flow, run_all
+from shardgate_core.errors import ConfigurationError
 from shardgate_core.shards import Family, Written
 from shardgate_core.state import MAX_SHARD_COUNT, NO_DELTA, Amounts, BucketState, Delta
 from shardgate_core.table import Table
@@ -66,6 +67,12 @@ class Bucket:
 
     def advance(self, state: BucketState, now_ms: int) -> BucketState:
         after = transitions.advance(state, self.spec.policy.sizing, now_ms)
+        if len(after.limits) > max(len(state.limits), writes.MOST_LIMITS_IN_AN_ITEM):
+            raise ConfigurationError(
+                f"{self.spec.key.entity_id!r} has used {writes.MOST_LIMITS_IN_AN_ITEM} limit names "
+                f"on {self.spec.key.resource!r} that are not yet full again, which is the most: "
+                "put what varies in the resource, and not in a limit's name"
+            )
         return after._replace(wcu_per_second=self.settings.wcu_per_second)
 
     def unused(self) -> BucketState:

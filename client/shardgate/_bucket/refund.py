@@ -8,7 +8,7 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardgate_core import shards, writes
+from shardgate_core import shards, transitions, writes
 from shardgate_core.effects import Flow, attempt_all
 from shardgate_core.errors import ShardgateError
 from shardgate_core.state import NOTHING, Amounts, BucketState, Delta
@@ -102,8 +102,13 @@ def _credit(
         tokens = {name: n for name in wanted if (n := _room(state, name, wanted[name])) > 0}
         slots = _slots_to_relieve(state, wanted)
         try:
-            if tokens != wanted and not is_fresh:
+            is_crowded = len(slots) > writes.MOST_SLOTS_IN_A_REFUND
+            if (tokens != wanted or is_crowded) and not is_fresh:
                 state, is_fresh = (yield from bucket.read(image.shard)), True
+                continue
+            if is_crowded:  # a refill leaves none to relieve
+                refilled = transitions.refill(state, bucket.now_ms())
+                state, is_fresh = (yield from bucket.store(state, refilled)).state, True
                 continue
         except ShardgateError as error:
             return _Credited(None, error=error)

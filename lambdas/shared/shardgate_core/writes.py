@@ -8,7 +8,7 @@ did not see.
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from . import codec
 from .codec import REFUNDED, TOKENS, WRITE_ID_ATTRIBUTES, slot_key
@@ -16,6 +16,11 @@ from .expression import Update
 from .keys import BucketKey, Item
 from .schema import FORMAT_VERSION, TTL_ATTRIBUTE
 from .state import HOUR_MS, BucketState, Delta, LimitState, Rule, Writer
+
+# An expression has at most 4 KB and 300 operators. These bounds keep every write within that.
+MOST_SLOTS_IN_A_REFUND: Final = 24
+MOST_LIMITS_IN_AN_ITEM: Final = 200  # with the dormant ones
+_MOST_LIMITS_GUARDED_APART: Final = 32
 
 _ID_RING = ", ".join(WRITE_ID_ATTRIBUTES)
 _SHIFT_IDS = [f"{older} = {newer}" for newer, older in pairwise(WRITE_ID_ATTRIBUTES)]
@@ -129,12 +134,23 @@ def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str
     if TTL_ATTRIBUTE not in attributes:
         update.removes.append(update.name(TTL_ATTRIBUTE))
     update.add("bs", int(_refund_basis(before) != _refund_basis(after)))
+    # With too many limits for a guard on each, the item must be just as it was seen.
+    is_exact = len(before.limits.keys() | after.limits.keys()) > _MOST_LIMITS_GUARDED_APART
+    if is_exact:
+        update.require(WRITE_ID_ATTRIBUTES[0], "=", before.write_ids[0])
     for name, limit in after.limits.items():
-        _change_tokens(update, before.limits.get(name), limit, final.limits[name].tokens, after)
+        old, left = before.limits.get(name), final.limits[name].tokens
+        if old is None or limit.renewed:
+            update.set(update.name(TOKENS + name), left)
+            continue
+        if left != old.tokens:
+            update.add(update.name(TOKENS + name), left - old.tokens)
+        if not is_exact:
+            _guard_tokens(update, old, limit, left, after)
     for name, limit in before.limits.items():
         if name not in after.limits:
             update.removes.append(update.name(TOKENS + name))
-        if not limit.rule.is_quota:
+        if not limit.rule.is_quota and (limit.refunded or not is_exact):
             update.removes.append(update.name(REFUNDED + name))
     if delta.tokens:
         update.set("lu", after.refilled_ms)
@@ -239,15 +255,10 @@ def _guard_refunds(update: Update, old: LimitState, room: int) -> None:
     update.conditions.append(f"(attribute_not_exists({refunded}) OR {refunded} <= {most})")
 
 
-def _change_tokens(
-    update: Update, old: LimitState | None, new: LimitState, left: int, after: BucketState
+def _guard_tokens(
+    update: Update, old: LimitState, new: LimitState, left: int, after: BucketState
 ) -> None:
     attribute = TOKENS + new.rule.name
-    if old is None or new.renewed:
-        update.set(update.name(attribute), left)
-        return
-    if left != old.tokens:
-        update.add(update.name(attribute), left - old.tokens)
     if not (new.rule.soft or new.dormant):
         # The debits that the image did not show must fit in what this write leaves.
         update.require(update.name(attribute), ">=", old.tokens - max(0, left))
