@@ -5,10 +5,13 @@ raised quota or a top-up. A split only moves them.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Final
 
 from .arithmetic import accrue, rate_units, units_per_millitoken
 from .keys import BucketKey
 from .state import NEVER_MS, Amounts, BucketState, LimitState, Rule, Sizing
+
+_LONGEST_SKEW_MS: Final = 5000  # a clock that is further ahead is wrong
 
 
 def first_shard(key: BucketKey, sizing: Sizing, now_ms: int, wcu_per_second: int) -> BucketState:
@@ -38,6 +41,8 @@ def refill(state: BucketState, now_ms: int) -> BucketState:
 
 def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
     """Bring a shard up to `now_ms` and to the policy: refill, resize, reset and roll over."""
+    if sizing.epoch > state.epoch and state.anchor_ms - now_ms > _LONGEST_SKEW_MS:
+        state = _dated_back(state, now_ms)
     at_ms = max(now_ms, state.anchor_ms)
     afresh = sizing.epoch > state.epoch or at_ms >= state.expires_ms
     limits = {}
@@ -152,6 +157,20 @@ def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
             for position, shard in enumerate(peers):
                 shard[name] = shard[name]._replace(tokens=each + (position < remainder))
     return [s._replace(limits=new, held=False) for s, new in zip(states, limits, strict=True)]
+
+
+def _dated_back(state: BucketState, now_ms: int) -> BucketState:
+    """Forget the times that a wrong clock left in the future.
+
+    Only a reset may, as it fills the shard anyway. At any other time, a clock that is behind would
+    have the same interval accrue twice.
+    """
+    return state._replace(
+        refilled_ms=now_ms,
+        used_ms=now_ms,
+        wcu_since_ms=min(state.wcu_since_ms, now_ms),
+        split_ms=min(state.split_ms, now_ms),
+    )
 
 
 def _with_limits(state: BucketState, limits: Mapping[str, LimitState]) -> BucketState:

@@ -152,7 +152,7 @@ def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str
             update.removes.append(update.name(TOKENS + name))
         if not limit.rule.is_quota and (limit.refunded or not is_exact):
             update.removes.append(update.name(REFUNDED + name))
-    if delta.tokens:
+    if delta.tokens or after.used_ms < before.used_ms:
         update.set("lu", after.refilled_ms)
     _count(update, delta, 1, max(before.usage_hour, after.refilled_ms // HOUR_MS))
     return Write("UpdateItem", update.params(), write_id)
