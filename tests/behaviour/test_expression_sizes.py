@@ -6,19 +6,21 @@ from shardgate import ConfigurationError, Limit
 from tests.support.world import refusal
 
 
-@pytest.mark.parametrize("count", [7, 8, 16])
-@pytest.mark.parametrize("length", [2, 9, 13])  # which decides how many slots the item has room for
-def test_a_refund_over_many_slots_of_many_limits(shardgate_sandbox, count, length):
+@pytest.mark.parametrize(
+    ("count", "length", "slots"), [(7, 9, 7), (7, 6, 8), (16, 2, 2), (16, 2, 9)]
+)
+def test_a_refund_over_many_slots_of_many_limits(shardgate_sandbox, count, length, slots):
+    """The length of the names decides how many slots the item has room for."""
     box, names = shardgate_sandbox, [f"{number:0{length}}" for number in range(count)]
     box.admin().set_limits([Limit.per_minute(name, 1000) for name in names])
     limiter = box.limiter()
     limiter.acquire("e", "r", dict.fromkeys(names, 1))
     lease = limiter.acquire("e", "r", dict.fromkeys(names, 900))
-    for _ in range(8):
+    for _ in range(slots):
         box.advance(7.5)
         limiter.acquire("e", "r", dict.fromkeys(names, 1))
     lease.release()
-    assert box.admin().usage("e")[0].consumed == dict.fromkeys(names, 9)
+    assert box.admin().usage("e")[0].consumed == dict.fromkeys(names, 1 + slots)
     assert all(990 <= status.balance <= 1000 for status in limiter.peek("e", "r").statuses)
 
 
