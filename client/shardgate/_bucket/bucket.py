@@ -144,15 +144,25 @@ class Bucket:
             if ends_ms is None:
                 return Debited(before, None)
             after = transitions.open_quotas(after, ends_ms)
-        store = shards.store(self.table, before, after, delta, raise_hot=True)
-        written = yield from self._noted(store)
+        written = yield from self.store(before, after, delta, raise_hot=True)
         state = written.state
         if state is None or not written.applied:
             return Debited(state, None)
         return Debited(state, terms_of(after._replace(family=state.family)))
 
-    def store(self, before: BucketState, after: BucketState) -> Flow[Written]:
-        return self._noted(shards.store(self.table, before, after))
+    def store(
+        self,
+        before: BucketState,
+        after: BucketState,
+        delta: Delta = NO_DELTA,
+        *,
+        raise_hot: bool = False,
+    ) -> Flow[Written]:
+        write = shards.store(self.table, before, after, delta, raise_hot=raise_hot)
+        written = yield from self._noted(write)
+        if written.applied and before.stamp != after.stamp:
+            self.repository.clashes.note(before, after)
+        return written
 
     def double(self, hot: BucketState | None, typical: Amounts) -> Flow[BucketState | None]:
         """`hot` is the image of the shard that ran hot, if known. Returns shard 0 if it split."""
