@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 
-from shardgate import Limit, RateLimitExceeded
+from shardgate import Limit, RateLimitExceeded, ResourceDisabled
 from shardgate._local import in_process
+from shardgate._model import lru
 from shardgate_core.replies import Outcome, Reply, error_reply
 from tests.support.crowd import Crowd
 
@@ -71,14 +72,15 @@ def test_requests_for_one_bucket_share_a_turn(box):
     assert outcomes(hot) == {"metered": 1000}
 
 
-def test_those_who_waited_for_one_read_of_the_policy_do_not_all_begin_at_once(box):
+@pytest.mark.parametrize("ms_per_call", [3, 20])
+def test_those_who_waited_for_one_read_of_the_policy_do_not_all_begin_at_once(box, ms_per_call):
     crowd = warm_crowd(box)
     ids = [f"known-{number}" for number in range(300)]
     box.advance(5)
     for entity_id in ids:
         crowd.limiter.acquire(entity_id, "r", {"n": 1})
     box.advance(0.6)  # the shared policy is now out of date, and the entities' own is not
-    crowd.table.ms_per_call = 20
+    crowd.table.ms_per_call = ms_per_call
     for entity_id in ids:
         crowd.call(entity_id)
     box.advance(0.03)
@@ -257,6 +259,54 @@ def test_a_refusal_by_a_guessed_policy_is_neither_final_nor_long(box):
     crowd = warm_crowd(box, on_unavailable="allow")
     (caller,) = shed(crowd, 1, consume={"n": 200_000})
     assert caller.result.retry_after_seconds == 1
+    assert caller.result.headers()["RateLimit"].endswith(";w=1")
+
+
+def test_a_flood_does_not_push_out_the_use_that_refuses_it(box, monkeypatch):
+    box.admin().set_limits([Limit.quota("n", 3, reset="day")], "e", "*")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.peek("e", "r")
+    shed(crowd, 1, "other")
+    monkeypatch.setattr(lru, "CACHE_ENTRIES", 10)
+    crowd.limiter._in_process.get().engine.context.fallback._unmetered._uses = lru.Lru()
+    callers = []
+    for number in range(30):
+        callers += [crowd.call("e", f"resource-{number}"), crowd.call(f"passer-by-{number}")]
+    assert outcomes(callers[::2]) == {"unmetered": 3, "RateLimitExceeded": 27}
+
+
+def test_a_rate_that_has_been_lowered_repays_at_the_new_pace(box):
+    box.admin().set_limits([Limit.per("n", 10, 30)], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.peek("e", "r")
+    shed(crowd, 10)
+    box.admin().set_limits([Limit.per_day("n", 10)], "e")
+    box.advance(31)
+    with pytest.raises(RateLimitExceeded):
+        crowd.limiter.acquire("e", "r", {"n": 1})
+
+
+def test_unmetered_use_is_not_repaid_while_a_settle_s_charge_is(box):
+    box.admin().set_limits([Limit.per("n", 10, 1000)], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    lease = crowd.limiter.acquire("e", "r", {"n": 1})
+    shed(crowd, 9)
+    lease.settle({"n": 10})
+    box.advance(1000)
+    with pytest.raises(RateLimitExceeded):
+        crowd.limiter.acquire("e", "r", {"n": 2})
+
+
+def test_a_wrong_guess_is_learnt_even_if_the_request_is_then_stopped(box):
+    entities = [f"banned-{number}" for number in range(10)]
+    for entity_id in entities:
+        box.admin().disable(entity_id)
+    crowd = warm_crowd(box)
+    crowd.table.calls.clear()
+    for entity_id in entities:
+        with pytest.raises(ResourceDisabled):
+            crowd.limiter.acquire(entity_id, "r", {"n": 1})
+    assert [call.operation for call in crowd.table.calls].count("UpdateItem") == 1
 
 
 def test_local_is_held_to_its_fraction_and_to_the_last_image(box):

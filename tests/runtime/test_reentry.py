@@ -145,6 +145,14 @@ def test_many_records_neither_nest_in_a_handler_nor_all_fall_to_one_caller(w, on
     assert emitters.count(threading.main_thread()) <= 2
 
 
+def test_close_emits_every_record_that_is_held(w, caplog):
+    logger = logging.getLogger("shardgate")
+    limiter, run = limiter_that_runs(w, lambda: [logger.warning("dropped") for _ in range(8)])
+    run()
+    limiter.close()
+    assert len(caplog.records) >= 7  # the thread that stands in for callers may be on one
+
+
 def test_a_log_handler_that_blocks_holds_up_no_flow(w, on_log):
     entered, gate = threading.Event(), threading.Event()
     on_log.action = lambda record: entered.set() or gate.wait(60)

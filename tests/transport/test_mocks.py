@@ -13,6 +13,7 @@ from botocore.exceptions import ClientError
 
 from shardgate import Admin, AsyncRateLimiter, ConfigurationError, Limit, RateLimiter
 from tests.support.programs import run_program
+from tests.support.world import shared_session
 
 ONE = {"n": 1}
 DENIED = {"Error": {"Code": "AccessDeniedException", "Message": "mocked"}}
@@ -185,3 +186,11 @@ def test_the_sdk_can_be_forced(w):
     w.new_limiter(transport="sdk").acquire("e", "r", ONE)
     w.new_admin(transport="sdk").reset("e", "r")
     assert {is_through_sdk(call) for call in w.wire.calls} == {True}
+
+
+@pytest.mark.parametrize("session", [None, "async"])
+def test_a_bad_endpoint_that_is_found_late_does_not_fail_open(session):
+    options = {"session": session and shared_session(session), "on_unavailable": "allow"}
+    limiter = AsyncRateLimiter("table", endpoint_url="127.0.0.1:8000", timeout=20, **options)
+    with pytest.raises(ConfigurationError, match="Invalid endpoint"):
+        asyncio.run(limiter.acquire("e", "r", ONE))

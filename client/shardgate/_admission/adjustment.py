@@ -93,10 +93,9 @@ def _write_difference(context: Context, account: Account, deadline: float) -> Fl
     if not any(owed.values()):
         return
     context.breaker.check()
-    flows = [
-        _refund(context, account, positive(negated(owed)), deadline),
-        _charge(context, account, positive(owed), deadline),
-    ]
+    less_owed, more_owed = positive(negated(owed)), positive(owed)
+    flows = [_refund(context, account, less_owed, deadline)] if less_owed else []
+    flows += [_charge(context, account, more_owed, deadline)] if more_owed else []
     try:
         yield from run_all(flows)
     finally:
@@ -124,9 +123,8 @@ def _await_refund(account: Account, deadline: float) -> Flow[Exception | None]:
 
 
 def _charge(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:
-    if amounts:
-        charge = Charge(amounts, account.link.counter_prefix, deadline)
-        result = yield from context.buckets.withdraw(account.link.spec, charge)
-        account.receipts = [*account.receipts, *result.receipts]
-        if isinstance(result.failure, Exception):
-            raise result.failure
+    charge = Charge(amounts, account.link.counter_prefix, deadline)
+    result = yield from context.buckets.withdraw(account.link.spec, charge)
+    account.receipts = [*account.receipts, *result.receipts]
+    if isinstance(result.failure, Exception):
+        raise result.failure

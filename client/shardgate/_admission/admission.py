@@ -1,8 +1,9 @@
 """One attempt to admit a request: take a turn, find the policy, then reserve all or nothing.
 
-The early debit, prepay and the outage modes each join in at one place, and could be left out.
+The early debit, prepay and the outage modes are only called from here, and each could be left out.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,51 +33,46 @@ class _Attempt(NamedTuple):
 
 def admit(context: Context, request: Request) -> Flow[Ledger]:
     """Raises `Refused`, or the error that the caller is to get. Nothing is then left reserved."""
-    env = context.env
-    deadline = env.monotonic()
     try:
-        deadline = yield from _take_turn(context, request)
-        attempt = yield from _try(context, request, deadline)
+        attempt = yield from _try(context, request)
     except RateLimiterUnavailable as error:
         attempt = _Attempt(error)
-    failure, chain, claims, results = attempt
-    if failure is None:
-        return open_ledger(env, chain, request.demand, claims, results)
+    if attempt.failure is None:
+        return open_ledger(
+            context.env, attempt.chain, request.demand, attempt.claims, attempt.results
+        )
+    outcome = yield from _after_failure(context, request, attempt)
+    if isinstance(outcome, Ledger):
+        return outcome
     try:
-        if isinstance(failure, RateLimiterUnavailable) and not request.is_abandoned:
-            yield from context.breaker.on_timeout(request.answers_before)
+        raise outcome
+    finally:
+        del outcome, attempt  # or it would keep its own traceback alive
+
+
+def _after_failure(
+    context: Context, request: Request, attempt: _Attempt
+) -> Flow[Ledger | Exception]:
+    failure, _, claims, results = attempt
+    now_ms = context.env.now_ms()
+    if isinstance(failure, RateLimiterUnavailable) and not request.is_abandoned:
+        yield from context.breaker.on_timeout(request.answers_before)
+        try:
             if ledger := context.fallback.admit(request, claims, results):
                 return ledger
-    except Exception as error:
-        failure = error
-    yield from undo_all(results, deadline)
-    if isinstance(failure, Refusal):
-        refusals = {c: r.failure for c, r in results.items() if isinstance(r.failure, Refusal)}
-        failure = refused(claims, refusals, env.now_ms())
-    try:
-        raise failure
-    finally:
-        del failure, attempt, results  # or it would keep its own traceback alive
+        except Exception as error:
+            failure = error
+    yield from undo_all(results, request.deadline)
+    if isinstance(failure, Exception):
+        return failure
+    refusals = {c: r.failure for c, r in results.items() if isinstance(r.failure, Refusal)}
+    return refused(claims, refusals, now_ms)
 
 
-def _take_turn(context: Context, request: Request) -> Flow[float]:
-    """Returns the attempt's deadline. A request with `wait=` may spend that time in the queue."""
-    budget_seconds = context.settings.budget_seconds
-    context.breaker.check()
-    yield from context.turns.take(
-        request.chain_key, request.arrived, request.waits_until + budget_seconds
-    )
-    if request.is_abandoned:
-        raise CallerLeft
-    context.breaker.check()
-    if request.wait_seconds:
-        request.answers_before = context.breaker.answers
-    return min(context.env.monotonic(), request.waits_until) + budget_seconds
-
-
-def _try(context: Context, request: Request, deadline: float) -> Flow[_Attempt]:
+def _try(context: Context, request: Request) -> Flow[_Attempt]:
     env = context.env
-    began, calls_before = env.monotonic(), request.cost.calls
+    began = yield from _take_turn(context, request)
+    calls_before = request.cost.calls
     try:
         chain = context.policies.fresh_chain(request.chain_key, env.now_ms())
         paid: Mapping[TokenClaim, Result] = {}
@@ -84,15 +80,31 @@ def _try(context: Context, request: Request, deadline: float) -> Flow[_Attempt]:
             claims = _checked_claims(context, request, chain)
         else:
             was_reading = context.loader.is_busy
-            chain, claims, paid = yield from _read_policy(context, request, chain, deadline)
+            chain, claims, paid = yield from _read_policy(context, request, chain)
             if was_reading and request.cost.calls == calls_before:
                 # Any number may have waited for another's read, as they made no call of their own.
-                deadline = yield from _take_turn(context, request)
-        results = yield from _reserve(context, request, claims, paid, deadline)
+                began = yield from _take_turn(context, request, must_queue=True)
+        results = yield from _reserve(context, request, claims, paid)
         return _Attempt(failure_of(results), chain, claims, results)
     finally:
         if request.cost.calls > calls_before:
             context.turns.note_duration(env.monotonic() - began)
+
+
+def _take_turn(context: Context, request: Request, *, must_queue: bool = False) -> Flow[float]:
+    """Returns when it came. A request with `wait=` may spend that time in the queue."""
+    budget_seconds = context.settings.budget_seconds
+    context.breaker.check()
+    arrived = -math.inf if must_queue else request.arrived
+    yield from context.turns.take(request.chain_key, arrived, request.waits_until + budget_seconds)
+    if request.is_abandoned:
+        raise CallerLeft
+    context.breaker.check()
+    if request.wait_seconds:
+        request.answers_before = context.breaker.answers
+    now = context.env.monotonic()
+    request.deadline = min(now, request.waits_until) + budget_seconds
+    return now
 
 
 def _checked_claims(context: Context, request: Request, chain: Chain) -> list[TokenClaim]:
@@ -104,23 +116,24 @@ def _checked_claims(context: Context, request: Request, chain: Chain) -> list[To
 
 
 def _read_policy(
-    context: Context, request: Request, cached: Chain | None, deadline: float
+    context: Context, request: Request, cached: Chain | None
 ) -> Flow[tuple[Chain, list[TokenClaim], Mapping[TokenClaim, Result]]]:
     """The chain, its claims, and the result of an early debit if one of them stands."""
-    table, key = Table(context.env, deadline), request.chain_key
-    early = context.early_debits.new(request, deadline)
+    table, key = Table(context.env, request.deadline), request.chain_key
+    early = context.early_debits.new(request)
     try:
         chain = cached or (yield from early.beside(context.loader.resolve(table, key)))
         # A limit stored a moment ago may not have reached an eventually consistent read.
         if not (chain.defines(request.demand) or context.policies.was_read_consistently(key)):
             chain = yield from context.loader.resolve(table, key, afresh=True)
+        yield from early.check(chain)
         claims = _checked_claims(context, request, chain)
     except Exception:
         yield from early.undo()
         raise
     finally:
         request.cost = request.cost.plus(Cost(table.calls)).plus(early.cost)
-    return chain, claims, (yield from early.confirm(claims[0]))
+    return chain, claims, early.result_for(claims[0])
 
 
 def _reserve(
@@ -128,7 +141,6 @@ def _reserve(
     request: Request,
     claims: Sequence[TokenClaim],
     paid: Mapping[TokenClaim, Result],
-    deadline: float,
 ) -> Flow[dict[TokenClaim, Result]]:
     now_ms = context.env.now_ms()
     results = dict(paid)
@@ -137,7 +149,7 @@ def _reserve(
         results |= yield from context.prepay.cover_any(owing, now_ms)
         owing = [claim for claim in owing if claim not in results]
     known = context.fallback.refusals_before(owing, now_ms)
-    results |= yield from reserve_all(owing, known, now_ms, deadline)
+    results |= yield from reserve_all(owing, known, now_ms, request.deadline)
     for result in results.values():
         request.cost = request.cost.plus(result.cost)
     return results | context.fallback.refusals_after(results)

@@ -43,8 +43,8 @@ class EarlyDebits:
         self._loader = loader
         self._buckets = buckets
 
-    def new(self, request: Request, deadline: float) -> "EarlyDebit":
-        return EarlyDebit(self, self._guess(request), deadline)
+    def new(self, request: Request) -> "EarlyDebit":
+        return EarlyDebit(self, self._guess(request), request.deadline)
 
     def _guess(self, request: Request) -> TokenClaim | None:
         entity_id = request.chain_key.entity_id
@@ -78,17 +78,20 @@ class EarlyDebit:
         flows: list[Flow[Any]] = [read, self._debit(self._guess)]
         return cast(Chain, (yield from run_all(flows))[0])
 
-    def confirm(self, claim: TokenClaim) -> Flow[Mapping[TokenClaim, Result]]:
-        """`claim` is the entity's own, under the policy that has now been read."""
-        policy = claim.link.spec.policy
+    def check(self, chain: Chain) -> Flow[None]:
+        """Against the policy that has now been read."""
+        policy = chain.links[0].spec.policy
         if self._guess is None:
             self._debits.last_guess_held |= not policy.has_entity_levels
-            return {}
-        guessed = self._guess.link.spec.policy
-        self._debits.last_guess_held = guessed.sizing.stamp == policy.sizing.stamp
+            return
+        self._debits.last_guess_held = (
+            self._guess.link.spec.policy.sizing.stamp == policy.sizing.stamp
+        )
         if not self._debits.last_guess_held:
             yield from self.undo()
-        return {claim: Result(self._receipts)} if self._receipts else {}
+
+    def result_for(self, own_claim: TokenClaim) -> Mapping[TokenClaim, Result]:
+        return {own_claim: Result(self._receipts)} if self._receipts else {}
 
     def undo(self) -> Flow[None]:
         receipts, self._receipts = self._receipts, []

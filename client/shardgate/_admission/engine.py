@@ -59,7 +59,7 @@ class Engine:
             else:
                 request.ledger = yield from admit(self.context, request)
         except Refused as refused:
-            raise refused.public from None
+            raise refused.public() from None
         if request.is_abandoned:
             yield Spawn(self.release_quietly(request.ledger))
         return request.ledger
@@ -69,7 +69,7 @@ class Engine:
         try:
             ledger = self.context.fallback.admit(request, (), {})
         except Refused as refused:
-            raise refused.public from None
+            raise refused.public() from None
         if ledger is None:
             raise RateLimiterUnavailable(reason) from None
         return ledger
@@ -120,12 +120,10 @@ class Engine:
 
     def _refuse_again(self, request: Request, chain: Chain, now_ms: int) -> None:
         """For a flood on a lone bucket. Others' retry times would have to be looked at too."""
-        if len(chain.links) == 1:
-            link = chain.links[0]
-            amounts, view = (
-                link.amounts(request.demand),
-                self.context.buckets.repository.peek(link.spec),
-            )
+        link = chain.links[0]
+        view = self.context.buckets.repository.peek(link.spec)
+        if view.has_refused and len(chain.links) == 1 and chain.defines(request.demand):
+            amounts = link.amounts(request.demand)
             if refusal := view.last_refusal(link.spec, amounts, now_ms):
                 raise exceeded([(refusal.reading, amounts)], refusal.admits_at_ms, now_ms)
 

@@ -21,6 +21,9 @@ from .tokens import TokenClaim
 class Tally(Protocol):
     """A count, kept in this process alone, of tokens that the table does not know were taken."""
 
+    def check(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+        """Why `amounts` do not fit, if they do not."""
+
     def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
         """Count `amounts` against a bucket, or say why they do not fit."""
 

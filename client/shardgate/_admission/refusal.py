@@ -1,7 +1,7 @@
 """Turning what some buckets said into the error that a caller gets."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from shardgate_core.state import NEVER_MS, Amounts
@@ -22,7 +22,11 @@ class Refused(Exception):
     claims: Sequence[TokenClaim]
     slowest: TokenClaim
     refusal: Refusal  # of the slowest
-    public: RateLimitExceeded
+    shown: Shown
+    now_ms: int
+
+    def public(self) -> RateLimitExceeded:
+        return exceeded(self.shown, self.refusal.admits_at_ms, self.now_ms)
 
 
 def refused(
@@ -39,17 +43,18 @@ def refused(
         (refusals[claim].reading if claim in refusals else claim.last_seen(now_ms), claim.amounts)
         for claim in claims
     ]
-    return Refused(claims, slowest, refusal, exceeded(shown, refusal.admits_at_ms, now_ms))
+    return Refused(claims, slowest, refusal, shown, now_ms)
 
 
 def exceeded(shown: Shown, admits_at_ms: int, now_ms: int) -> RateLimitExceeded:
-    statuses = partial(_statuses, shown, now_ms)
-    return RateLimitExceeded(max(1, admits_at_ms - now_ms) / 1000, statuses)
+    seconds = max(1, admits_at_ms - now_ms) / 1000
+    return RateLimitExceeded(seconds, partial(_statuses, shown, now_ms, seconds))
 
 
-def _statuses(shown: Shown, now_ms: int) -> list[LimitStatus]:
+def _statuses(shown: Shown, now_ms: int, retry_seconds: float) -> list[LimitStatus]:
+    """None points later than the error does, as one by a guessed policy would."""
     return [
-        status
+        replace(status, retry_after_seconds=min(status.retry_after_seconds, retry_seconds))
         for reading, amounts in shown
         for status in reading._replace(now_ms=now_ms).statuses(amounts, refused=True)
     ]

@@ -27,6 +27,7 @@ class Request:
     demand: Demand
     wait_seconds: float
     arrived: float = 0  # on the monotonic clock
+    deadline: float = 0  # of the present attempt
     answers_before: int = 0  # the breaker's count, as the present attempt began
     cost: Cost = _NO_COST  # so far
     is_degraded: bool = False  # `on_unavailable` had the last word

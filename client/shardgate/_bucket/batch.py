@@ -147,7 +147,7 @@ class Batch:
         gathered = yield from gather(self._bucket, withdrawal)
         if gathered.is_whole:
             return self._finish(withdrawal, gathered.receipts)
-        yield from self._give_back(withdrawal.keep(gathered.receipts))
+        yield from self._give_back(withdrawal.unwanted(gathered.receipts))
         if gathered.error:
             raise gathered.error
         if gathered.has_lost_a_race:

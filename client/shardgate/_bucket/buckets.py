@@ -95,7 +95,7 @@ class Buckets:
                     receipt
                     for each in withdrawals
                     if each.is_abandoned and each.done.is_set
-                    for receipt in each.keep(each.done.value.receipts)
+                    for receipt in each.unwanted(each.done.value.receipts)
                 ]
                 if unclaimed:
                     yield Spawn(self.give_back(spec, unclaimed))

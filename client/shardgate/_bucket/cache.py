@@ -78,6 +78,10 @@ class View:
             self._refused = amounts, found, min(found.admits_at_ms, *ends_ms)
         return found
 
+    @property
+    def has_refused(self) -> bool:
+        return self._refused is not None
+
     def last_refusal(self, spec: BucketSpec, amounts: Amounts, now_ms: int) -> Refusal | None:
         """What `refusal` last gave, if it would give it again. Safe on any thread."""
         if refused := self._refused:

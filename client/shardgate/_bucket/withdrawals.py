@@ -66,8 +66,8 @@ class Withdrawal(ABC):
         """What to take from each of a bucket's shards, just advanced. Empty if they fall short."""
 
     @abstractmethod
-    def keep(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
-        """Of parts that were taken and cannot be handed over whole, those that must go back."""
+    def unwanted(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
+        """Of parts that cannot be handed over as a whole, those to give back. It keeps the rest."""
 
 
 class Debit(Withdrawal):
@@ -84,7 +84,7 @@ class Debit(Withdrawal):
         total = {name: sum(held[name] for held in available) for name in available[0]}
         return _richest_first(amounts, states) if covers(total, amounts) else {}
 
-    def keep(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
+    def unwanted(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
         return receipts
 
 
@@ -109,7 +109,7 @@ class Charge(Withdrawal):
                     part[name] = part.get(name, 0) + each + (position < remainder)
         return {shard: part for shard, part in parts.items() if any(part.values())}
 
-    def keep(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
+    def unwanted(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
         self.kept, self.amounts = [*self.kept, *receipts], less(self.amounts, total_of(receipts))
         return ()
 

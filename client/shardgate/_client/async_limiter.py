@@ -15,6 +15,7 @@ from .._model.limit import Limit
 from .._model.status import Status
 from .._model.validation import check_flag, check_resource
 from .._runtime.interface import NoAnswer
+from .._runtime.threads import emit_all_held_records
 from .base_limiter import BaseLimiter, Started
 from .lease import AsyncLease, Operation
 
@@ -86,6 +87,7 @@ class AsyncRateLimiter(BaseLimiter):
         started = self._in_process.get()
         with self._if_unanswered(raises=False):
             await started.runtime.finish_async(started.close(), self._settings.timeout)
+        emit_all_held_records()
 
     async def __aenter__(self) -> Self:
         return self

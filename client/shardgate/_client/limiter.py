@@ -8,6 +8,7 @@ from .._model.limit import Limit
 from .._model.status import Status
 from .._model.validation import check_flag, check_resource
 from .._runtime.interface import NoAnswer
+from .._runtime.threads import emit_all_held_records
 from .base_limiter import BaseLimiter
 from .lease import Lease, Operation
 
@@ -64,6 +65,7 @@ class RateLimiter(BaseLimiter):
         started = self._in_process.get()
         with self._if_unanswered(raises=False):
             started.runtime.finish(started.close(), self._settings.timeout)
+        emit_all_held_records()
 
     def __enter__(self) -> Self:
         return self

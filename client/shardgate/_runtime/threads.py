@@ -5,6 +5,7 @@ depend on the very thread that would be waiting for it.
 """
 
 import _thread
+import atexit
 import logging
 import queue
 import sys
@@ -115,6 +116,11 @@ def emit_held_records(most: int = _MOST_RECORDS_PER_CALLER) -> None:
         _emitting.discard(ident)
 
 
+def emit_all_held_records() -> None:
+    if not on_own_thread():
+        emit_held_records(most=_MOST_HELD_RECORDS)
+
+
 def _hold_record(record: logging.LogRecord) -> bool:
     """A handler is the user's code: it may block, or call a limiter."""
     if not on_own_thread():
@@ -131,7 +137,8 @@ def _emit_if_no_caller_does() -> None:
     _emitting.discard(threading.get_ident())  # a fork may have left it there
     time.sleep(_HOLD_SECONDS)
     while _held_records:
-        emit_held_records(most=_MOST_HELD_RECORDS)
+        emit_all_held_records()
 
 
 logger.addFilter(_hold_record)
+atexit.register(emit_all_held_records)

@@ -92,7 +92,7 @@ def exception_reply(error: Exception) -> Reply:
         return error_reply(status, fault.get("Code", ""), fault.get("Message", ""), body)
     if kinds & _UNSENT_SDK_ERRORS:
         outcome = Outcome.UNREACHABLE
-    elif "BotoCoreError" in kinds and not kinds & _TRANSIENT_SDK_ERRORS:
+    elif kinds & {"BotoCoreError", "ConfigurationError"} and not kinds & _TRANSIENT_SDK_ERRORS:
         outcome = Outcome.PERMANENT
     elif "credentials are still expired" in str(error):  # botocore raises a bare RuntimeError
         outcome = Outcome.BAD_CREDENTIALS

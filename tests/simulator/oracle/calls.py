@@ -91,7 +91,7 @@ class CallChecks:
         self._counts["answers without DynamoDB"] += 1
         self._have_degraded.add(claim.process)
         if self._scenario.on_unavailable == "block" or not self._may_time_out(claim):
-            raise Violation("needless fallback", f"{claim.process.name} did not chain_key DynamoDB")
+            raise Violation("needless fallback", f"{claim.process.name} did not ask DynamoDB")
 
     def on_grant(self, claim, ledger):
         is_sharded = self._sharded_write_ms[claim.entity_id, RESOURCE] > 0

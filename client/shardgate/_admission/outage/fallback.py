@@ -83,22 +83,26 @@ class Fallback:
 
     def count_unpaid(self, account: Account, answers_before: int) -> None:
         """After an adjustment: keep count here of what a lease holds and the table does not."""
-        amounts = positive(less(account.amounts, account.paid()))
-        counted = account.unpaid
-        if counted is None:
-            if self._mode == "block" or not amounts or self._breaker.is_outage(answers_before):
-                return
-            counted = Unpaid({}, self._env.now_ms(), [self._unmetered])
-        change = sum_amounts([amounts, negated(counted.amounts)])
+        if self._mode == "block":
+            return
+        last_seen = account.last_seen(self._env.now_ms())
+        amounts, counted = positive(less(account.amounts, account.paid())), account.unpaid
+        if counted is None and (not amounts or self._breaker.is_outage(answers_before)):
+            # What was paid has moved the time at which the table's bucket is full.
+            self._unmetered.correct(last_seen, {}, last_seen.now_ms)
+            return
+        counted = counted or Unpaid({}, last_seen.now_ms, [self._unmetered])
         for tally in counted.tallies:
-            tally.correct(account.last_seen(self._env.now_ms()), change, counted.since_ms)
+            tally.correct(
+                last_seen, sum_amounts([amounts, negated(counted.amounts)]), counted.since_ms
+            )
         account.unpaid = counted._replace(amounts=amounts)
 
     # The table's tokens include those that this process handed out under overload, so metered
     # requests are held to that too: before their debits if the images are young, and after them.
 
     def bears_on(self, claim: TokenClaim) -> bool:
-        return self._unmetered.bears_on(claim.link.spec.key)
+        return self._mode != "block" and self._unmetered.bears_on(claim.link.spec.key)
 
     def refusals_before(
         self, claims: Sequence[TokenClaim], now_ms: int
@@ -144,10 +148,12 @@ class Fallback:
         """From every tally of every bucket, or from none."""
         taken: list[tuple[TokenClaim, Tally]] = []
         refusals: list[tuple[TokenClaim, Refusal]] = []
-        for claim, tally in product(claims, tallies):
-            if refusal := tally.take(claim.last_seen(now_ms), claim.amounts):
+        # Shared buckets first: a flood that they refuse then leaves no trace in the others.
+        for claim, tally in product(reversed(claims), tallies):
+            ask = tally.check if refusals else tally.take
+            if refusal := ask(claim.last_seen(now_ms), claim.amounts):
                 refusals.append((claim, refusal))
-            else:
+            elif not refusals:
                 taken.append((claim, tally))
         if refusals:
             for claim, tally in taken:

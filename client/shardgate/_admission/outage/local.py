@@ -19,17 +19,16 @@ class LocalBuckets:
         self._fraction = fraction
         self._states: Lru[BucketKey, Atomic[BucketState | None]] = Lru()
 
-    def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+    def check(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
         sizing = self._sizing(last_seen)
+        return _refusal(self._change(last_seen, sizing, lambda state: state), sizing, amounts)
 
+    def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
         def change(state: BucketState) -> BucketState:
             return _less(state, amounts) if _covers(state, amounts) else state
 
-        before = self._change(last_seen, sizing, change)
-        if _covers(before, amounts):
-            return None
-        reading = Reading(last_seen.key, sizing, [before], last_seen.now_ms)
-        return Refusal(reading, reading.admits_at_ms(amounts))
+        sizing = self._sizing(last_seen)
+        return _refusal(self._change(last_seen, sizing, change), sizing, amounts)
 
     def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
         sizing = self._sizing(last_seen)
@@ -77,6 +76,13 @@ class LocalBuckets:
 
 def _covers(state: BucketState, amounts: Amounts) -> bool:
     return covers(balances(state, state.refilled_ms), amounts)
+
+
+def _refusal(state: BucketState, sizing: Sizing, amounts: Amounts) -> Refusal | None:
+    if _covers(state, amounts):
+        return None
+    reading = Reading(state.key, sizing, [state], state.refilled_ms)
+    return Refusal(reading, reading.admits_at_ms(amounts))
 
 
 def _less(state: BucketState, amounts: Amounts) -> BucketState:

@@ -8,13 +8,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardgate_core.arithmetic import accrual_ms, covers
+from shardgate_core.arithmetic import accrual, accrual_ms, covers
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import NOTHING, Amounts, Rule
 from shardgate_core.transitions import first_shard, open_quotas, with_tokens
 
 from ..._bucket.reading import Reading, Refusal
-from ..._model.amounts import less, sum_amounts
+from ..._model.amounts import less, positive, sum_amounts
 from ..._model.atomic import Atomic
 from ..._model.lru import Lru
 
@@ -54,6 +54,9 @@ class UnmeteredUse:
     def bears_on(self, key: BucketKey) -> bool:
         return bool(self._uses_of(key))
 
+    def check(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+        return _Estimate(last_seen).refusal(self._uses_of(last_seen.key), amounts)
+
     def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
         bucket = _Estimate(last_seen)
         refusal = bucket.refusal(self._uses_of(last_seen.key), amounts)
@@ -78,7 +81,8 @@ class UnmeteredUse:
             }
             return _Estimate(last_seen).brought_up_to_date(uses, valid)
 
-        self._uses.setdefault(last_seen.key, Atomic({})).update(change)
+        if self.bears_on(last_seen.key) or positive(amounts):
+            self._uses.setdefault(last_seen.key, Atomic({})).update(change)
 
     def refusal(
         self, last_seen: Reading, amounts: Amounts, returned: Amounts = NOTHING
@@ -103,7 +107,8 @@ class UnmeteredUse:
 
     def _uses_of(self, key: BucketKey) -> _Uses:
         uses = self._uses.peek(key)
-        return uses.get() if uses else {}
+        # An entry that is consulted stays, however many others a flood makes.
+        return self._uses.setdefault(key, uses).get() if uses else {}
 
 
 class _Estimate:
@@ -124,7 +129,7 @@ class _Estimate:
 
     def refusal(self, uses: _Uses, amounts: Amounts) -> Refusal | None:
         running = self._running(uses)
-        used = {name: math.ceil(use.left(self._now_ms)) for name, use in running.items()}
+        used = {name: math.ceil(self._left(name, use)) for name, use in running.items()}
         available = less(self._in_table, used)
         if covers(available, amounts):
             return None
@@ -143,7 +148,7 @@ class _Estimate:
         now_ms, epoch, current = self._now_ms, self._sizing.epoch, self._running(uses)
         for name, rule in self._rules.items():
             old = current.pop(name, None)
-            amount = (old.left(now_ms) if old else 0) + added.get(name, 0)
+            amount = (self._left(name, old) if old else 0) + added.get(name, 0)
             if amount <= 0:
                 continue
             if rule.is_quota:
@@ -160,8 +165,15 @@ class _Estimate:
         return {
             name: use
             for name, use in uses.items()
-            if use.epoch >= self._sizing.epoch and self._now_ms < use.gone_ms
+            if use.epoch >= self._sizing.epoch and self._left(name, use) > 0
         }
+
+    def _left(self, name: str, use: _Use) -> float:
+        """A rate that has been lowered since repays more slowly."""
+        left, rule = use.left(self._now_ms), self._rules.get(name)
+        if rule is None or rule.is_quota or self._now_ms <= use.stands_until_ms:
+            return left
+        return max(left, use.amount - accrual(rule, self._now_ms - use.stands_until_ms) - 1)
 
     def _period_end_ms(self, quota: Rule, running: _Use | None) -> int:
         """If it runs from first use, the table may not have seen that."""

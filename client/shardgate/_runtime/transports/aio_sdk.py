@@ -15,6 +15,7 @@ from shardgate_core.sdk import SdkOperations, sdk_options
 
 from ..connection import Connection
 from ..threads import start_thread
+from .sessions import client_error
 
 # Cancelling a call at its deadline would abort the SDK's loading of certificates, which a short
 # timeout would then restart for ever.
@@ -64,7 +65,7 @@ class AioSdkClient:
                 await running.stopped.wait()
         except Exception as error:
             if not starting.done():
-                starting.set_exception(error)
+                starting.set_exception(client_error(error) if type(error) is ValueError else error)
 
 
 class _Running:

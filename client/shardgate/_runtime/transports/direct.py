@@ -13,7 +13,8 @@ from botocore.awsrequest import AWSResponse
 from botocore.exceptions import ClientError
 
 from shardgate_core.effects import Call
-from shardgate_core.replies import Outcome, Reply, exception_reply
+from shardgate_core.errors import ConfigurationError
+from shardgate_core.replies import Reply, exception_reply
 
 from .http import ConnectionPool, Unsupported
 from .sessions import Opened, Renewable, Sessions
@@ -47,8 +48,6 @@ class DirectClient:
         except Unsupported:
             self._is_supported = False
             return None
-        except _UnreadableBundle as error:
-            reply = Reply(Outcome.PERMANENT, {}, str(error))
         except Exception as error:  # most likely, from refreshing the credentials
             reply = exception_reply(error)
         else:
@@ -82,14 +81,10 @@ class DirectClient:
                 url, opened.ca_bundle, opened.proxies, self._attempt_seconds
             )
         except OSError as error:
-            raise _UnreadableBundle(
+            raise ConfigurationError(
                 f"cannot read the CA bundle {opened.ca_bundle!r}: {error}"
             ) from error
         return _Route(credentials, Signer(url, region, *keys), pool)
-
-
-class _UnreadableBundle(Exception):
-    pass
 
 
 def _for_rehearsals(opened: Opened) -> Opened:

@@ -66,10 +66,7 @@ class Sessions:
                     loader.load_service_model("dynamodb", name, api_version=None)
                 loader.load_data_with_path("endpoints")
         except BotoCoreError as error:
-            raise ConfigurationError(
-                f"cannot make a DynamoDB client: {error} "
-                "(check region=, endpoint_url= and the AWS profile)"
-            ) from error
+            raise client_error(error) from error
 
     def open(self) -> Opened:
         if unused := self._unused.pop((process_id(), count_sdk_handlers()), None):
@@ -131,6 +128,8 @@ class Renewable(Generic[T]):
             elif self._is_stale:
                 self._renew()
             return self.current
+        except ValueError as error:  # which would pass for an outage
+            raise client_error(error) from error
         finally:
             self._lock.release()
 
@@ -161,6 +160,12 @@ class Renewable(Generic[T]):
                 if self.current is outdated:
                     self.current = self._build(self._sessions.open())
         return self.get()
+
+
+def client_error(error: Exception) -> ConfigurationError:
+    return ConfigurationError(
+        f"cannot make a DynamoDB client: {error} (check region=, endpoint_url= and the AWS profile)"
+    )
 
 
 def _new_session() -> Any:
