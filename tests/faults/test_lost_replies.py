@@ -100,17 +100,52 @@ def test_one_failed_compensation_does_not_stop_the_others(w):
     assert [w.balance("n", entity) for entity in ("key", "project")] == [7, 10]
 
 
-def test_a_debit_confirmed_after_a_new_period_began_refunds_nothing_into_it(w):
+@pytest.mark.parametrize("route", ["create", "fast", "renewal"])
+@pytest.mark.parametrize("fresh_start", ["period", "reset"])
+def test_a_debit_confirmed_after_a_fresh_start_refunds_nothing_into_it(w, route, fresh_start):
     w.admin.set_limits([Limit.quota("n", 10, reset="hour")])
     other = w.new_limiter()
-    w.limiter.acquire("e", "r", THREE)
-
-    def land_and_roll_over(call):
-        call.forward()
+    if route != "create":
+        w.limiter.acquire("e", "r", THREE)
+    if route == "renewal":
         w.clock.advance(3600)
+
+    def land_before_a_fresh_start(call):
+        assert call.forward()[0] == 200
+        if fresh_start == "period":
+            w.clock.advance(3600)
+        else:
+            w.admin.reset("e", "r")
         other.acquire("e", "r", {"n": 10})
         return DROP
 
-    w.wire.on(writes, land_and_roll_over)
+    w.wire.on("PutItem" if route == "create" else "UpdateItem", land_before_a_fresh_start)
     w.limiter.acquire("e", "r", THREE).release()
     assert w.balance("n") == 0
+
+
+def test_a_create_that_lands_again_after_a_deletion_takes_no_refund_meant_for_the_first(w):
+    w.admin.set_limits([Limit.quota("n", 10, reset="day")])
+    delayed = []
+    w.wire.on("PutItem", lambda call: delayed.append(call) or DROP)
+    w.limiter.acquire("e", "r", THREE)
+    lease = w.limiter.acquire("e", "r", {"n": 5})
+    w.admin.delete_entity("e")
+    assert delayed[0].forward()[0] == 200
+    lease.release()
+    assert w.balance("n") == 7
+
+
+@pytest.mark.parametrize("attempts_lost", [0, 1])
+def test_a_create_is_recognised_after_its_write_id_is_forgotten(w, attempts_lost):
+    other = w.new_limiter()
+
+    def land_and_be_forgotten(call):
+        call.forward()
+        w.admitted(4, {"n": 1}, limiter=other)
+        return DROP
+
+    w.wire.on("PutItem", DROP, times=attempts_lost)
+    w.wire.on("PutItem", land_and_be_forgotten)
+    w.limiter.acquire("e", "r", THREE)
+    assert w.balance("n") == 3

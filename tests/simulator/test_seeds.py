@@ -8,39 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from shardgate import Limit
 from tests.simulator.scenario import FOCUSES, seeds_with
 from tests.simulator.world import simulate
-
-# Seeds that found a fault, with any changes to their scenarios.
-FOUND_FAULTS = {
-    "a renewed shard escapes a lowered quota": (21, {}),
-    "a resend's receipt refunds into a later period": (62, {}),
-    "pooling skips a shard outside a first-use period": (121, {}),
-    "shard 0 forgets a first-use period under bypass": (
-        142,
-        {
-            "operations": 120,
-            "admin_actions": ("bypass", "override"),
-            "admin_rate": 0.15,
-            "latency_ms": 40,
-            "load": 4,
-            "skew_ms": 500,
-        },
-    ),
-    "a refund that outlives its bucket counts as an overcharge": (10033, {}),
-    "a create that lands twice reuses its incarnation": (
-        899,
-        {
-            "operations": 120,
-            "admin_actions": ("delete",),
-            "admin_rate": 0.15,
-            "fault_rate": 0.3,
-            "first_shard_count": 1,
-            "limits": (Limit.per("rpm", 64, 7),),
-        },
-    ),
-}
 
 
 def passes(seed, **overrides):
@@ -63,12 +32,6 @@ def test_the_promises_hold_under(focus):
 @pytest.mark.parametrize("seed", list(islice(seeds_with(None), 5)))
 def test_the_promises_hold_in_a_mixed_world(seed):
     assert passes(seed, operations=200)
-
-
-@pytest.mark.parametrize("fault", FOUND_FAULTS)
-def test_it_no_longer_happens_that(fault):
-    seed, overrides = FOUND_FAULTS[fault]
-    assert passes(seed, **overrides)
 
 
 def test_the_short_cut_through_the_emulator_changes_nothing():
