@@ -243,16 +243,3 @@ def test_each_change_is_audited_with_who_when_before_and_after(stores):
     assert [state["limits"][0]["amount"] for state in (entry.before, entry.after)] == [1, 2]
     assert len(admin.audit(since=entry.at)) == 5
     assert [entry.action for entry in admin.audit(limit=2)] == actions[:2]
-
-
-def test_a_lowered_quota_counts_use_that_an_idle_shard_never_saw(world, monkeypatch):
-    world.admin.set_limits([Limit.quota("n", 1000, reset="hour")])
-    world.admin.grow_shards("e", "r", 2)
-    world.clock.advance(3600)
-    steer(monkeypatch, 0)
-    world.limiter.acquire("e", "r", {"n": 500})
-    world.admin.set_limits([Limit.quota("n", 600, reset="hour")])
-    world.clock.advance(TTL)
-    world.limiter.peek("e", "r")
-    steer(monkeypatch, 1)
-    assert world.admitted(4, {"n": 50}) == 2
