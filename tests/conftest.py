@@ -3,6 +3,7 @@ import os
 import pytest
 
 from shardgate._local import in_process
+from tests.support import referee
 from tests.support.wire import Wire, moto_handle
 from tests.support.world import World
 
@@ -19,6 +20,9 @@ os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
 )
 
+# For the whole run, so that sandboxes and fixtures of any scope are watched.
+in_process.handle = referee.watched(in_process.handle)
+
 BACKENDS = {"ministack": in_process.handle, "moto": moto_handle}
 
 
@@ -30,6 +34,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder == "infra" else item.path.stem))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A request that DynamoDB would refuse fails its test, whatever else became of it."""
+    try:
+        return (yield)
+    finally:
+        referee.assert_no_breach()
+
+
+pytest_runtest_teardown = pytest_runtest_call
 
 
 def _world(variant):

@@ -12,6 +12,8 @@ from shardgate_core import codec
 from shardgate_core.effects import Call
 from shardgate_core.replies import Outcome, Reply
 from shardgate_core.schema import table_definition
+from tests.simulator.oracle.violation import Violation
+from tests.support import referee
 
 _ministack = importlib.import_module("ministack.services.dynamodb")
 _tokenize = cache(_ministack._tokenize)
@@ -101,9 +103,13 @@ class Store:
 
     def perform(self, call):
         """The reply, and (old item, new item) for each item that changed."""
+        if breach := referee.watch_request(call.operation, call.params):
+            raise Violation("rules", breach)
         keys = written_keys(call)
         before = [self.get(key) for key in keys]
         reply = (self._short_cut and self._try_short_cut(call)) or perform(call)
+        if breach := referee.watch_reply(call.operation, reply.body):
+            raise Violation("rules", breach)
         pairs = zip(before, map(self.get, keys), strict=True)
         return reply, [(old, new) for old, new in pairs if old is not new and old != new]
 

@@ -5,9 +5,13 @@ import socket
 import ssl
 import sys
 import threading
+import time
 import zlib
 from dataclasses import dataclass
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support import referee
 
 WRITES = {"UpdateItem", "PutItem", "DeleteItem", "TransactWriteItems"}
 DROP = object()  # close the connection without a reply
@@ -15,6 +19,7 @@ DROP = object()  # close the connection without a reply
 _moto_lock = threading.Lock()  # moto's own dispatch is not atomic
 
 
+@referee.watched
 def moto_handle(target, body):
     from moto.core.request import Request
     from moto.dynamodb.responses import DynamoHandler
@@ -40,10 +45,12 @@ def throttle(reason="TableWriteKeyRangeThroughputExceeded", code="ThrottlingExce
     return error(code, **{field: [{"reason": reason, "resource": "table"}]})
 
 
-def response(status, body, checksum=None):
+def response(status, body, checksum=None, date_seconds=None):
     checksum = zlib.crc32(body) if checksum is None else checksum
-    head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(body)}\r\nx-amz-crc32: {checksum}\r\n\r\n"
-    return head.encode() + body
+    head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(body)}\r\nx-amz-crc32: {checksum}\r\n"
+    if date_seconds is not None:
+        head += f"Date: {formatdate(date_seconds, usegmt=True)}\r\n"
+    return f"{head}\r\n".encode() + body
 
 
 @dataclass
@@ -82,6 +89,7 @@ class Call:
 class Wire:
     def __init__(self, backend, tls=None):
         self.calls = []
+        self.clock = time.time  # for the Date header
         self.closed_ports = set()
         self.released = threading.Event()  # ends every hang
         self._rules = []
@@ -103,7 +111,7 @@ class Wire:
                         self.wfile.write(part)
                         wire.released.wait(0.005)  # so that each is read by itself
                 elif reply is not DROP:
-                    self.wfile.write(response(*reply))
+                    self.wfile.write(response(*reply, date_seconds=wire.clock()))
                 self.close_connection = reply is DROP or (isinstance(reply, Raw) and reply.closes)
 
             def setup(self):
@@ -152,8 +160,10 @@ class Wire:
         self.released.set()
         self._server.shutdown()
         self._server.server_close()
+        referee.assert_no_breach()  # for the programs that run outside pytest
 
     def _answer(self, call):
+        referee.watch_request(call.operation, call.params)  # even if it is never forwarded
         with self._lock:
             self.calls.append(call)
             rule = next((r for r in self._rules if r[2] != 0 and r[0](call)), None)
