@@ -1,8 +1,7 @@
 """`doctor`: is the table as the limiter needs it, and is the aggregator on its stream?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Final, Literal
+from typing import Annotated, Any, Final
 
 import typer
 from botocore.exceptions import BotoCoreError, ClientError
@@ -12,20 +11,22 @@ from shardgate_core.errors import ConfigurationError
 from shardgate_core.table import check_format
 
 from .buckets import known_resources
+from .exercise.run import exercise
+from .finding import Finding
 from .options import ExitCode, Options, options_of
 
 _REDEPLOY: Final = "Deploy the stack; if it is deployed, undo what drift detection finds."
 _SAMPLED_RESOURCES: Final = 5
+_Exercise = Annotated[
+    bool,
+    typer.Option(
+        "--exercise",
+        help="Also send each kind of call, in a scratch namespace, and check this machine's clock.",
+    ),
+]
 
 
-@dataclass(frozen=True)
-class Finding:
-    result: Literal["ok", "warning", "failed"]
-    detail: str
-    remedy: str | None = None
-
-
-def doctor(context: typer.Context) -> None:
+def doctor(context: typer.Context, should_exercise: _Exercise = False) -> None:
     """Check the table, indexes, TTL, stream, item format and aggregator."""
     options = options_of(context)
     try:
@@ -37,6 +38,9 @@ def doctor(context: typer.Context) -> None:
         findings = {"table": Finding("failed", f"{options.table_name} does not exist", remedy)}
     else:
         findings = {name: _run(check, options, table) for name, check in _CHECKS.items()}
+        # A table that is not shardgate's must not be written to.
+        if should_exercise and findings["table"].result != "failed":
+            findings |= exercise(options)
     data = [{"check": name, **vars(finding)} for name, finding in findings.items()]
     options.show(data, ["Check", "Result", "Detail", "Remedy"], (list(x.values()) for x in data))
     if any(finding.result == "failed" for finding in findings.values()):

@@ -1,0 +1,1 @@
+"""`doctor --exercise`: does the real table answer as shardgate expects?"""

@@ -1,0 +1,274 @@
+"""Each kind of call, built by the code that the limiter uses, and the answer that it must get.
+
+Every step has a bucket to itself, so that one wrong answer does not spoil the steps after it. Its
+limits hold 1,000 tokens and gain one a second, and it is created with 600 of them spent. Time is
+passed in, so no answer depends on how long a call takes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from shardgate_core import codec, schema, shards, transitions, writes
+from shardgate_core.effects import Flow, Sleep
+from shardgate_core.keys import Item
+from shardgate_core.replies import Outcome
+from shardgate_core.state import (
+    MILLI,
+    NO_DELTA,
+    OWN_USE,
+    BucketState,
+    Delta,
+    Rule,
+    Sizing,
+    make_stamp,
+)
+from shardgate_core.table import Table
+
+from ..._model.limit import MAX_LIMITS_PER_BUCKET
+from ..._model.settings import DEFAULT_WCU_PER_SECOND
+from .scratch import SORT_KEY, ScratchKey
+
+_INDEX_LAG_SECONDS: Final = 10
+_INDEX_READS: Final = 20
+
+
+class WrongAnswer(Exception):
+    pass
+
+
+def _creation(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    _expect("the stored item", (yield from shards.read_one(table, key, 0)), state)
+    second = writes.create(state, _delta(state, 1), _id(table))
+    yield from _send(table, key, second, is_applied=False, tokens=400, used=600)
+    return "the first writer wins, and the second is shown its item"
+
+
+def _debit(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    yield from _send(table, key, _debit_of(table, state, 100), tokens=300, used=700, recent=100)
+    yield from _send(table, key, _debit_of(table, state, 300), tokens=0, used=1000, recent=400)
+    return "takes tokens blind, down to the last"
+
+
+def _failed_condition(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    too_much = _debit_of(table, state, 401)
+    yield from _send(table, key, too_much, is_applied=False, tokens=400, used=600)
+    missing = yield from shards.send(table, _debit_of(table, state._replace(shard=1), 1))
+    _expect("a debit of a missing shard", (missing.applied, missing.state), (False, None))
+    return "changes nothing, and returns the item if there is one"
+
+
+def _refill(table: Table, key: ScratchKey, limit_count: int = 1) -> Flow[str]:
+    image = yield from _create(table, key, limit_count)
+    refilled = transitions.refill(image, image.refilled_ms + 200_000)
+    yield from _send(table, key, _debit_of(table, image, 100), tokens=300, used=700, recent=100)
+    refill = writes.rewrite(image, refilled, _delta(image, 450), _id(table))
+    yield from _send(table, key, refill, tokens=50, used=1150)
+    stale = writes.rewrite(image, refilled, NO_DELTA, _id(table))
+    yield from _send(table, key, stale, is_applied=False, tokens=50, used=1150)
+    return "keeps a debit that it did not see, and is credited once"
+
+
+def _refund(table: Table, key: ScratchKey, limit_count: int = 1) -> Flow[str]:
+    state = yield from _create(table, key, limit_count)
+    debit = _debit_of(table, state, 100)
+    state = yield from _send(table, key, debit, tokens=300, used=700, recent=100)
+    yield from _send(table, key, _refund_of(table, state, 40), tokens=340, used=660, recent=60)
+    return "returns tokens, and takes them off recent use"
+
+
+def _resend(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    debit = _debit_of(table, state, 100)
+    for _ in range(2):
+        state = yield from _send(table, key, debit, tokens=300, used=700, recent=100)
+    refund = _refund_of(table, state, 40)
+    for attempt in (refund.again() if refund.again else refund, refund):  # the first comes late
+        yield from _send(table, key, attempt, tokens=340, used=660, recent=60)
+    return "a debit or a refund that is sent twice counts once"
+
+
+def _most_limits(table: Table, key: ScratchKey) -> Flow[str]:
+    yield from _refill(table, key, MAX_LIMITS_PER_BUCKET)
+    yield from _refund(table, key._replace(resource="second"), MAX_LIMITS_PER_BUCKET)
+    return f"a debit, a refill and a refund of {MAX_LIMITS_PER_BUCKET} limits at once"
+
+
+def _policy_change(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    restamp = writes.restamp(state, make_stamp([1, 0, 0, 0]), _id(table))
+    yield from _send(table, key, restamp, tokens=400, used=600)
+    yield from _send(table, key, _debit_of(table, state, 1), is_applied=False, tokens=400, used=600)
+    return "shuts out a debit under the old policy"
+
+
+def _split(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    split = writes.rewrite(state, transitions.split(state, state.refilled_ms), NO_DELTA, _id(table))
+    donor = yield from _send(table, key, split, tokens=200, used=600)
+    _expect("the shard count", donor.shard_count, 2)
+    creation = writes.create(transitions.child_of(donor), NO_DELTA, _id(table))
+    child = yield from _send(table, key, creation, tokens=200, used=0)
+    yield from _send(table, key, _debit_of(table, child, 50), tokens=150, used=50, recent=50)
+    return "moves half of the tokens to a new shard"
+
+
+def _transaction(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    topped_up = transitions.top_up(state, _delta(state, 100).tokens)
+    update = writes.rewrite(state, topped_up, NO_DELTA, _id(table))
+    put = writes.create(state._replace(shard=1), NO_DELTA, _id(table))
+    for condition, outcome, balances in [
+        ("attribute_exists(PK)", Outcome.CONDITION_FAILED, [400]),
+        ("attribute_not_exists(PK)", Outcome.OK, [500, 400]),
+    ]:
+        check = {"Key": key.item_key(2), "ConditionExpression": condition}
+        actions = [("Update", update.params), ("Put", put.params), ("ConditionCheck", check)]
+        _expect("the outcome", (yield from table.transact(actions)).outcome.name, outcome.name)
+        stored = filter(None, (yield from shards.read(table, key, [0, 1])).values())
+        tokens = [limit.tokens / MILLI for shard in stored for limit in shard.limits.values()]
+        _expect("the balances", tokens, balances)
+    return "applies all of its actions or none"
+
+
+def _batch_read(table: Table, key: ScratchKey) -> Flow[str]:
+    states = [(yield from _create(table, key)), (yield from _create(table, key, shard=1))]
+    items = yield from table.get([key.item_key(shard) for shard in range(3)])
+    found = sorted(map(codec.decode, items), key=lambda state: state.shard)
+    _expect("the shards", [state.shard for state in found], [0, 1])
+    for pair in zip(found, states, strict=True):
+        _expect("an item", *pair)
+    return "returns the items that exist"
+
+
+def _query(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    params = _query_of(schema.PARTITION_KEY, key.item_key(0)["PK"]["S"], ">=")
+    reply = yield from table.request("Query", {**params, "ConsistentRead": True})
+    _expect("the number of items", len(reply.body["Items"]), 1)
+    _expect("the item", codec.decode(reply.body["Items"][0]), state)
+    return "finds a new item at once"
+
+
+def _index_query(index: str, table: Table, key: ScratchKey) -> Flow[str]:
+    attribute = schema.INDEX_PARTITION_KEYS[index]
+    index_key = codec.encode((yield from _create(table, key)))[attribute]
+    params = {**_query_of(attribute, index_key["S"], "="), "IndexName": index}
+    for _ in range(_INDEX_READS):
+        if items := (yield from table.request("Query", params)).body["Items"]:
+            _expect("the entries", items, [{**key.item_key(0), attribute: index_key}])
+            return "finds a new item's keys"
+        yield Sleep(_INDEX_LAG_SECONDS / _INDEX_READS)
+    raise WrongAnswer(f"a new item is not in the index after {_INDEX_LAG_SECONDS} s")
+
+
+def _deletion(table: Table, key: ScratchKey) -> Flow[str]:
+    state = yield from _create(table, key)
+    spared = yield from table.request("DeleteItem", writes.delete(state._replace(incarnation="-")))
+    _expect("deleting an earlier item", spared.outcome.name, Outcome.CONDITION_FAILED.name)
+    old = (yield from table.request("DeleteItem", writes.delete(state))).body.get("Attributes")
+    _expect("the deleted item", old and codec.decode(old), state)
+    _expect("what is left", (yield from shards.read_one(table, key, 0)), None)
+    return "returns the item, and spares a later one of the same key"
+
+
+Step = Callable[[Table, ScratchKey], Flow[str]]
+
+# Each returns a few words on what it saw. All rely on the first.
+STEPS: Final[dict[str, Step]] = {
+    "creation": _creation,
+    "debit": _debit,
+    "failed condition": _failed_condition,
+    "refill": _refill,
+    "refund": _refund,
+    "resend": _resend,
+    "most limits": _most_limits,
+    "policy change": _policy_change,
+    "split": _split,
+    "transaction": _transaction,
+    "batch read": _batch_read,
+    "query": _query,
+    **{f"{index} query": partial(_index_query, index) for index in schema.INDEX_PARTITION_KEYS},
+    "deletion": _deletion,
+}
+
+
+def _create(
+    table: Table, key: ScratchKey, limit_count: int = 1, shard: int = 0
+) -> Flow[BucketState]:
+    rules = tuple(Rule(f"limit{n}", 1000 * MILLI, MILLI, 1000) for n in range(limit_count))
+    sizing = Sizing(make_stamp([0, 0, 0, 0]), 0, lambda now_ms: rules)
+    state = transitions.first_shard(key, sizing, table.env.now_ms(), DEFAULT_WCU_PER_SECOND)
+    write = writes.create(state._replace(shard=shard), _delta(state, 600), _id(table))
+    return _send(table, key, write, tokens=400, used=600)
+
+
+def _send(
+    table: Table,
+    key: ScratchKey,
+    write: writes.Write,
+    *,
+    is_applied: bool = True,
+    tokens: int,
+    used: int,
+    recent: int = 0,
+) -> Flow[BucketState]:
+    """Send a write, and expect these amounts of every limit in the item that comes back."""
+    written = yield from shards.send(table, write)
+    if (state := written.state) is None:
+        raise WrongAnswer("a write failed its condition, and no item came back")
+    _expect("whether the write was applied", written.applied, is_applied)
+    for name, limit in state.limits.items():
+        _expect("the balance", limit.tokens / MILLI, tokens)
+        _expect("the usage", state.counters.get(OWN_USE + name, 0) / MILLI, used)
+        _expect("the recent use", sum(limit.recent.values()) / MILLI, recent)
+    return state._replace(key=key)  # decoding gives it a real bucket's key
+
+
+def _debit_of(table: Table, state: BucketState, amount: int) -> writes.Write:
+    target = writes.Target(
+        state.key, state.shard, state.family, state.stamp, state.rules, state.wcu_per_second
+    )
+    return writes.debit(target, _delta(state, amount), state.refilled_ms, _id(table))
+
+
+def _refund_of(table: Table, state: BucketState, amount: int) -> writes.Write:
+    slots = {
+        (name, end_ms): amount * MILLI
+        for name, limit in state.limits.items()
+        for end_ms in limit.recent
+    }
+    return writes.refund(state, _delta(state, amount), slots, state.refilled_ms, _id(table))
+
+
+def _query_of(attribute: str, partition_key: str, comparison: str) -> Item:
+    values = {":key": codec.string(partition_key), ":sort": codec.string(SORT_KEY)}
+    condition = f"{attribute} = :key AND {schema.SORT_KEY} {comparison} :sort"
+    return {"KeyConditionExpression": condition, "ExpressionAttributeValues": values}
+
+
+def _delta(state: BucketState, amount: int) -> Delta:
+    tokens = dict.fromkeys(state.limits, amount * MILLI)
+    return Delta(tokens, {OWN_USE + name: milli for name, milli in tokens.items()})
+
+
+def _id(table: Table) -> str:
+    return shards.new_write_id(table)
+
+
+def _expect(what: str, found: object, expected: object) -> None:
+    if found == expected:
+        return
+    if isinstance(found, BucketState) and isinstance(expected, BucketState):
+        for field, *pair in zip(found._fields, found, expected, strict=True):
+            _expect(f"{field} of {what}", *pair)
+    raise WrongAnswer(f"{what}: expected {_describe(expected)}, got {_describe(found)}")
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, BucketState):
+        return "an item"
+    return "nothing" if value is None else str(value).removesuffix(".0")
