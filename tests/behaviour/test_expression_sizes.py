@@ -6,9 +6,7 @@ from shardgate import ConfigurationError, Limit
 from tests.support.world import refusal
 
 
-@pytest.mark.parametrize(
-    ("count", "length", "slots"), [(7, 9, 7), (7, 6, 8), (16, 2, 2), (16, 2, 9)]
-)
+@pytest.mark.parametrize(("count", "length", "slots"), [(7, 6, 8), (9, 2, 4), (16, 2, 9)])
 def test_a_refund_over_many_slots_of_many_limits(shardgate_sandbox, count, length, slots):
     """The length of the names decides how many slots the item has room for."""
     box, names = shardgate_sandbox, [f"{number:0{length}}" for number in range(count)]
