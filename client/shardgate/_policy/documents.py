@@ -3,10 +3,14 @@
 An entity's item holds its place in the hierarchy and all of its levels, so that a client reads one
 item for each entity that it meets. Nothing here is ever deleted: an emptied level keeps its
 version, so that versions only rise.
+
+A document carries the fields that a later release added, and `encode` puts each back if its place
+is still there. So an edit need know nothing of them.
 """
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
 from shardgate_core.codec import number, string
@@ -56,6 +60,18 @@ class Level(NamedTuple):
     topped_up: bool = False  # so a balance may be above its capacity
 
 
+# Where in a document: nothing for the whole, then a level's key, then a limit's name.
+_Place = tuple[str, ...]
+
+
+class _Unknown(NamedTuple):
+    """What a later release added to a document."""
+
+    attributes: Item
+    fields: dict[_Place, dict[str, Any]]
+    window_cells: dict[_Place, list[Any]]  # by the limit's place, then the window's `when`
+
+
 class Document(NamedTuple):
     subject: Subject
     revision: int = 0
@@ -64,6 +80,7 @@ class Document(NamedTuple):
     parent_id: str | None = None
     cascade: bool = False
     deletions: int = 0
+    unknown: _Unknown | None = None
 
     def level(self, key: str) -> Level:
         return self.levels.get(key, _EMPTY_LEVEL)
@@ -71,6 +88,11 @@ class Document(NamedTuple):
 
 _EMPTY_LEVEL: Final = Level()
 Documents = Mapping[Subject, Document]
+
+_ATTRIBUTES: Final = frozenset({"PK", "SK", "GSI2PK", "GSI3PK", "v", "rev", "doc"})
+_DOCUMENT_FIELDS: Final = frozenset(Document._fields) - {"subject", "revision", "unknown"}
+_LIMIT_FIELDS: Final = frozenset(field.name for field in dataclasses.fields(Limit))
+_WINDOW_CELLS: Final = 3
 
 
 class Scope(NamedTuple):
@@ -115,15 +137,10 @@ def read_documents(
 
 
 def encode(namespace: str, document: Document) -> Item:
-    def changed_fields(value: Level | Document) -> dict[str, Any]:
-        return {name: field for name, field in value._asdict().items() if field}
-
-    levels = {
-        key: changed_fields(level) | {"limits": [limit_to_json(limit) for limit in level.limits]}
-        for key, level in document.levels.items()
-    }
-    fields = changed_fields(document._replace(revision=0)) | {"levels": levels}
-    del fields["subject"]
+    unknown = document.unknown or _Unknown({}, {}, {})
+    levels = {key: _encode_level(key, level, unknown) for key, level in document.levels.items()}
+    fields = _changed_fields(document, _DOCUMENT_FIELDS) | {"levels": levels}
+    fields |= unknown.fields.get((), {})
     text = json.dumps(fields, separators=(",", ":"))
     if len(text) > _MAX_DOCUMENT_BYTES:
         raise ConfigurationError(
@@ -131,6 +148,7 @@ def encode(namespace: str, document: Document) -> Item:
             f"limit of {_MAX_DOCUMENT_BYTES:,}: move common limits to the resources"
         )
     item = {
+        **unknown.attributes,
         **document.subject.item_key(namespace),
         "GSI2PK": string(partition(namespace, Kind.CATALOG, spread(document.subject.name))),
         "v": number(FORMAT_VERSION),
@@ -143,13 +161,56 @@ def encode(namespace: str, document: Document) -> Item:
 
 
 def decode(item: Item) -> Document:
+    unknown = _Unknown({name: item[name] for name in item if name not in _ATTRIBUTES}, {}, {})
     try:
-        fields = json.loads(item["doc"]["S"])
+        fields = _known_fields(json.loads(item["doc"]["S"]), _DOCUMENT_FIELDS, (), unknown)
         fields["levels"] = {
-            key: Level(**level | {"limits": tuple(map(limit_from_json, level["limits"]))})
-            for key, level in fields["levels"].items()
+            key: _decode_level(key, level, unknown) for key, level in fields["levels"].items()
         }
         subject = Subject._make(parse_partition(item["PK"]["S"])[2])
+        fields["unknown"] = unknown if any(unknown) else None
         return Document(subject, int(item["rev"]["N"]), **fields)
-    except (LookupError, ValueError, TypeError) as error:
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
         raise ConfigurationError(f"cannot read policy {item['PK']['S']!r}: {error!r}") from error
+
+
+def _encode_level(key: str, level: Level, unknown: _Unknown) -> dict[str, Any]:
+    limits = [_encode_limit((key, limit.name), limit, unknown) for limit in level.limits]
+    fields = _changed_fields(level, Level._fields) | {"limits": limits}
+    return fields | unknown.fields.get((key,), {})
+
+
+def _decode_level(key: str, stored: dict[str, Any], unknown: _Unknown) -> Level:
+    fields = _known_fields(stored, Level._fields, (key,), unknown)
+    limits = (_decode_limit((key, limit["name"]), limit, unknown) for limit in fields["limits"])
+    fields["limits"] = tuple(limits)
+    return Level(**fields)
+
+
+def _encode_limit(place: _Place, limit: Limit, unknown: _Unknown) -> dict[str, Any]:
+    fields = limit_to_json(limit)
+    for window in fields.get("schedule", ()):
+        window.extend(unknown.window_cells.get((*place, window[0]), ()))
+    return fields | unknown.fields.get(place, {})
+
+
+def _decode_limit(place: _Place, stored: dict[str, Any], unknown: _Unknown) -> Limit:
+    fields = _known_fields(stored, _LIMIT_FIELDS, place, unknown)
+    for window in fields.get("schedule", ()):
+        if len(window) > _WINDOW_CELLS:
+            unknown.window_cells[*place, window[0]] = window[_WINDOW_CELLS:]
+            del window[_WINDOW_CELLS:]
+    return limit_from_json(fields)
+
+
+def _changed_fields(value: Level | Document, names: Collection[str]) -> dict[str, Any]:
+    return {name: field for name, field in value._asdict().items() if field and name in names}
+
+
+def _known_fields(
+    stored: dict[str, Any], names: Collection[str], place: _Place, unknown: _Unknown
+) -> dict[str, Any]:
+    """The fields among `names`. The rest are set aside in `unknown`."""
+    if added := {name: field for name, field in stored.items() if name not in names}:
+        unknown.fields[place] = added
+    return {name: field for name, field in stored.items() if name in names}

@@ -2,11 +2,13 @@
 
 What debits and refunds change are top-level numbers. What only a new generation changes is packed
 into the one string `st`, which is smaller and is parsed once rather than on every reply.
+Whatever a later release added to either rides on the state, and is written back.
 """
 
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from .arithmetic import accrual_ms
 from .errors import ConfigurationError
@@ -29,13 +31,33 @@ REFUNDED: Final = "rt:"
 WRITE_ID_ATTRIBUTES: Final = ("w0", "w1", "w2", "w3")
 
 _COUNTER_PREFIXES: Final = (OWN_USE, DESCENDANTS_USE)
+_LIMIT_PREFIXES: Final = (TOKENS, REFUNDED, *_COUNTER_PREFIXES)
+_FIXED_ATTRIBUTES: Final = frozenset(
+    {"PK", "SK", "GSI2PK", "GSI3PK", "v", "fam", "inc", "gen", "bs", "lu", "hr", "wcu"}
+    | {"shard_count", "ps", "st", "rf", "vu", "wt", "ru", "rm", "ttl", *WRITE_ID_ATTRIBUTES}
+)
+_HEADER_CELLS: Final = 7
+_LIMIT_CELLS: Final = 9
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
 _SOFT, _INLINE, _DORMANT = 1, 2, 4
+_KNOWN_FLAGS: Final = _SOFT | _INLINE | _DORMANT
 
 _ITEM_BYTES: Final = 1000  # one write unit, with a margin
 _FIXED_BYTES: Final = 200  # names and values of the attributes that every shard has
 _LIMIT_BYTES: Final = 46  # its four numbers and their prefixes; each also repeats the name
 _SLOT_BYTES: Final = 15
+
+
+class _Unknown(NamedTuple):
+    """What a later release added to a shard."""
+
+    header_cells: Sequence[Any] = ()
+    limit_cells: Mapping[str, Sequence[Any]] = {}
+    limit_flags: Mapping[str, int] = {}
+    attributes: Mapping[str, Item] = {}
+
+
+_ALL_KNOWN: Final = _Unknown()
 
 
 def number(value: int) -> Item:
@@ -57,8 +79,11 @@ def slot_key(position: int, end_ms: int) -> str:
 
 
 def encode(state: BucketState) -> Item:
-    """The whole item, for a state that has no recent use: a new generation."""
+    """The whole of a new item, which has no recent use."""
+    # A child takes only its donor's strings. Anything else may be an amount, and count twice.
+    inherited = {name: value for name, value in _unknown(state).attributes.items() if "S" in value}
     item = {
+        **inherited,
         **state.key.item_key(state.shard),
         "GSI2PK": string(state.key.resource_index_key()),
         "GSI3PK": string(state.key.entity_index_key()),
@@ -112,7 +137,7 @@ def decode(item: Item) -> BucketState:
 
 
 def _decode(item: Item) -> BucketState:
-    header, packed_limits = _unpack(item["st"]["S"])
+    header, packed_limits, unknown = _unpack(item["st"]["S"])
     epoch, wcu_per_second, created_by, created_hour, split_ms, held, split_off = header
     limits, recent = {}, []
     for rule, carry, bonus, dormant in packed_limits:
@@ -123,6 +148,9 @@ def _decode(item: Item) -> BucketState:
         limits[rule.name] = LimitState(rule, tokens, carry, bonus, refunded, slots, dormant)
     for key, used in item["ru"]["M"].items():
         recent[int(key[0], 36)][int(key[1:], 36)] = int(used["N"])
+    others = [name for name in item if name not in _FIXED_ATTRIBUTES]
+    if added := {name: item[name] for name in others if not name.startswith(_LIMIT_PREFIXES)}:
+        unknown = (unknown or _ALL_KNOWN)._replace(attributes=added)
     bucket_key, shard = parse_bucket_key(item["PK"]["S"])
     return BucketState(
         key=bucket_key,
@@ -140,7 +168,7 @@ def _decode(item: Item) -> BucketState:
         wcu_since_ms=int(item["wt"]["N"]),
         generation=int(item["gen"]["N"]),
         basis=int(item["bs"]["N"]),
-        counters=decode_counters(item),
+        counters=_counters(item, others),
         usage_hour=int(item["hr"]["N"]),
         write_ids=(item["w0"]["S"], item["w1"]["S"], item["w2"]["S"], item["w3"]["S"]),
         slot_room=int(item["rm"]["N"]),
@@ -150,45 +178,62 @@ def _decode(item: Item) -> BucketState:
         split_ms=split_ms,
         split_off=None if split_off is None else dict(zip(limits, split_off, strict=True)),
         held=bool(held),
+        unknown=unknown,
     )
 
 
 def decode_counters(item: Item) -> dict[str, int]:
-    return {name: int(item[name]["N"]) for name in item if name.startswith(_COUNTER_PREFIXES)}
+    return _counters(item, item)
+
+
+def _counters(item: Item, names: Iterable[str]) -> dict[str, int]:
+    return {name: int(item[name]["N"]) for name in names if name.startswith(_COUNTER_PREFIXES)}
+
+
+def _unknown(state: BucketState) -> _Unknown:
+    return state.unknown if isinstance(state.unknown, _Unknown) else _ALL_KNOWN
 
 
 def _pack(state: BucketState) -> str:
+    unknown = _unknown(state)
     split_off = None if state.split_off is None else [state.split_off[n] for n in state.limits]
     rows: list[Any] = [
         [
             *(state.epoch, state.wcu_per_second, state.created_by, state.created_hour),
             *(state.split_ms, int(state.held), split_off),
+            *unknown.header_cells,
         ]
     ]
     for limit in state.limits.values():
         rule = limit.rule
         flags = _SOFT * rule.soft + _INLINE * rule.inline + _DORMANT * limit.dormant
+        flags |= unknown.limit_flags.get(rule.name, 0)
         row = [rule.name, rule.capacity, rule.refill, rule.period_ms, limit.carry, flags]
         row += [rule.until_ms, rule.slowest_refill, limit.bonus]
-        while not row[-1]:
+        added = unknown.limit_cells.get(rule.name, ())
+        while not (added or row[-1]):
             row.pop()
-        rows.append(row)
+        rows.append([*row, *added])
     return json.dumps(rows, separators=(",", ":"))
 
 
 @lru_cache(maxsize=1024)
-def _unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]]]:
+def _unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], _Unknown | None]:
     header, *rows = json.loads(packed)
     header[2] = Writer(header[2])
-    limits = []
+    limits, added_cells, added_flags = [], {}, {}
     for row in rows:
-        name, capacity, refill, period_ms, carry, flags, until_ms, slowest, bonus = (row + [0] * 9)[
-            :9
-        ]
+        cells = (row + [0] * _LIMIT_CELLS)[:_LIMIT_CELLS]
+        name, capacity, refill, period_ms, carry, flags, until_ms, slowest, bonus = cells
         soft, inline = bool(flags & _SOFT), bool(flags & _INLINE)
         rule = Rule(name, capacity, refill, period_ms, soft, inline, until_ms, slowest)
         limits.append((rule, carry, bonus, bool(flags & _DORMANT)))
-    return header, limits
+        if len(row) > _LIMIT_CELLS:
+            added_cells[name] = row[_LIMIT_CELLS:]
+        if flags & ~_KNOWN_FLAGS:
+            added_flags[name] = flags & ~_KNOWN_FLAGS
+    added = header[_HEADER_CELLS:], added_cells, added_flags
+    return header[:_HEADER_CELLS], limits, _Unknown(*added) if any(added) else None
 
 
 def _slot_room(state: BucketState, packed: str) -> int:
@@ -198,6 +243,8 @@ def _slot_room(state: BucketState, packed: str) -> int:
     names = {*state.limits, *(counter[len(OWN_USE) :] for counter in state.counters)}
     taken = _FIXED_BYTES + sum(len(text.encode()) for text in [*texts, state.stamp, packed])
     taken += sum(_LIMIT_BYTES + 4 * len(name) for name in names)
+    # Written out, an attribute is no smaller than DynamoDB counts it.
+    taken += sum(len(repr(pair).encode()) for pair in _unknown(state).attributes.items())
     rates = sum(not rule.is_quota for rule in state.rules)
     # An item that is over 1 KB anyway gets the room that is left in its last kilobyte.
     free = _ITEM_BYTES - taken % _ITEM_BYTES

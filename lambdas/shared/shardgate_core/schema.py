@@ -4,6 +4,8 @@ from typing import Any, Final
 
 FORMAT_VERSION: Final = 1
 FORMAT_ATTRIBUTE: Final = "v"
+# A string set: the fields added since format 1 that a reader must know to use the item.
+ESSENTIAL_ATTRIBUTE: Final = "essential"
 
 PARTITION_KEY: Final = "PK"
 SORT_KEY: Final = "SK"

@@ -131,6 +131,7 @@ class BucketState(NamedTuple):
     split_ms: int = 0
     split_off: Amounts | None = None  # balances of the newest child, until it is seen to exist
     held: bool = False  # closed until the shards have pooled their quotas' debts
+    unknown: object = None  # what a later release added; only the codec looks inside
 
     @property
     def is_stored(self) -> bool:

@@ -10,7 +10,7 @@ from .effects import Call, Flow, Sleep, run_all
 from .errors import ConfigurationError, NewerFormat, RateLimiterUnavailable
 from .keys import Item
 from .replies import Outcome, Reply
-from .schema import FORMAT_ATTRIBUTE, FORMAT_VERSION
+from .schema import ESSENTIAL_ATTRIBUTE, FORMAT_ATTRIBUTE, FORMAT_VERSION
 from .state import Writer
 
 _BATCH_GET_KEYS: Final = 100
@@ -39,6 +39,13 @@ class Environment:
 
 
 def check_format(item: Item) -> None:
+    """Refuse an item that this release would misread."""
+    if ESSENTIAL_ATTRIBUTE in item:  # it lists only fields that are newer than this release
+        fields = ", ".join(map(repr, sorted(item[ESSENTIAL_ATTRIBUTE].get("SS", ()))))
+        raise NewerFormat(
+            f"item {item['PK']['S']!r} has essential fields that this release does not know "
+            f"({fields}): upgrade shardgate"
+        )
     version = int(item[FORMAT_ATTRIBUTE]["N"])
     if version > FORMAT_VERSION:
         raise NewerFormat(
