@@ -190,7 +190,9 @@ def all_but_buckets(world):
     return world.items("POLICY"), world.items("AUDIT"), world.items("USAGE")
 
 
-@pytest.mark.parametrize(("kind", "version"), [("BUCKET", 2), ("POLICY", 1), ("POLICY", 2)])
+@pytest.mark.parametrize(
+    ("kind", "version"), [("BUCKET", 1), ("BUCKET", 2), ("POLICY", 1), ("POLICY", 2)]
+)
 def test_an_essential_field_stops_every_writer(stores, kind, version):
     stores.admin.set_limits([RATE], "e", "r")
     stores.limiter.acquire("e", "r", ONE)

@@ -14,7 +14,7 @@ from . import codec
 from .codec import REFUNDED, TOKENS, WRITE_ID_ATTRIBUTES, slot_key
 from .expression import Update
 from .keys import BucketKey, Item
-from .schema import FORMAT_VERSION, TTL_ATTRIBUTE
+from .schema import ESSENTIAL_ATTRIBUTE, FORMAT_VERSION, TTL_ATTRIBUTE
 from .state import HOUR_MS, BucketState, Delta, LimitState, Rule, Writer
 
 # An expression has at most 4 KB and 300 operators. These bounds keep every write within that.
@@ -222,6 +222,7 @@ def delete(state: BucketState) -> Item:
 def _begin(key: BucketKey, shard: int, write_id: str) -> Update:
     update = Update(key.item_key(shard))
     update.require("v", "=", FORMAT_VERSION)  # which also means that the item exists
+    update.conditions.append(f"attribute_not_exists({ESSENTIAL_ATTRIBUTE})")
     own_id = update.value(write_id)
     update.conditions.append(f"NOT {own_id} IN ({_ID_RING})")
     update.sets += [*reversed(_SHIFT_IDS), f"{WRITE_ID_ATTRIBUTES[0]} = {own_id}"]
