@@ -71,6 +71,30 @@ def test_an_amount_may_have_an_exponent(read):
     assert levels[Scope()] == [Limit.per_second("a", 1500.5, burst=1_000_000)]
 
 
+def test_what_only_looks_like_a_comment_is_an_id(read):
+    assert list(read('{"entities": {"a // b": {}, "/* c */": {}}}')[1]) == ["a // b", "/* c */"]
+    assert list(read("{entities: {/*: {}, //host: {}}}")[1]) == ["/*", "//host"]
+
+
+def test_both_forms_read_what_people_type(read):
+    text = """
+defaults:
+  a: 60 rpm
+  b: {amount: 2 million, period: 250 ms}
+  c: {amount: 1, period: year}
+  d: {amount: 1, reset: "@daily"}
+  e: {amount: 1, reset: "0 0 ? * MON"}
+"""
+    assert read(text)[0][Scope()] == [
+        Limit.per_minute("a", 60),
+        Limit.per("b", 2_000_000, 0.25),
+        Limit.quota("c", 1, reset="0 0 1 1 *"),
+        Limit.quota("d", 1, reset="day"),
+        Limit.quota("e", 1, reset="0 0 * * MON"),
+    ]
+    jsonschema.validate(yaml.safe_load(text), SCHEMA)
+
+
 def test_anchors_and_merges(read):
     levels, _ = read(
         "defaults: &d {size: 1/s, tokens.in: 2/s}\nresources: {r: {size: 3/s, <<: *d}}"
@@ -115,12 +139,22 @@ def test_anchors_and_merges(read):
         ("defaults:\n\ta: 1/s", 2, "not tabs"),
         ("resources:\n  *: {}", 2, 'write "*" in quotes'),
         ("```yaml\ndefaults: {}\n```", 1, "Markdown fence"),
-        ('{\n// why\n"defaults": {}}', 3, "starts with #"),
+        ('{\n// why\n"defaults": {}}', 2, "JSON has no // comments"),
+        ('// why\n{"defaults": {}}', 1, "JSON has no // comments"),
+        ('{"defaults": {\n"a": "1/s", // why: so\n"b": "2/s",}}', 2, "JSON has no // comments"),
+        ('{"defaults": {}}\n// the "end', 2, "JSON has no // comments"),
+        ('{"entities": {"http://a": {},\n/* why */ "b": {}}}', 2, "JSON has no /* comments"),
+        ("defaults:\n  // why\n  a: 1/s", 3, "starts with #"),
+        ("defaults:\n  a: 1/s // why", 2, "starts with #"),
+        ("defaults:\n  a: {amount: 1, period: s} // why", 2, "starts with #"),
+        ("defaults:\n  a: 200 per day;50 per hour", 2, "several limits"),
         ("defaults:\n  a:\xa01/s", 2, "no-break space"),
         ("defaults: *absent", 1, "no anchor"),
         ("defaults: &a {x: *a}", 1, "no anchor"),
         ("defaults: !Ref other", 1, "!Ref"),
         ("defaults: {}\n---\ndefaults: {}", 3, "second document"),
+        ("defaults:\n  a: {amount: 1, reset: @daily}", 2, "in quotes"),
+        ("defaults:\n  a:\n    reset: */5 * * * *", 3, "in quotes"),
         ("defaults:\n  a: 1/s\x00", 2, "U+0000"),
         ("entities:\n  café:".encode("latin-1"), 2, "save it as UTF-8"),
         ('{"entities": {\n"\\ud83d": {}}}', 2, "not valid Unicode"),

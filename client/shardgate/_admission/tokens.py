@@ -62,10 +62,17 @@ class TokenClaim:
         key, policy, _ = self.link.spec
         for name, capacity in policy.largest.items():
             if self.amounts.get(name, 0) > capacity:
-                return RequestTooLarge(
-                    f"{from_milli(self.amounts[name])} is above the whole capacity of {name!r} for "
+                amount = from_milli(self.amounts[name])
+                message = (
+                    f"{amount} is above the whole capacity of {name!r} for "
                     f"{key.entity_id!r} on {key.resource!r}, which is {from_milli(capacity)}"
                 )
+                if policy.limits[name].reset is None:
+                    message += (
+                        ": a rate saves up no more than its burst, by default one period's "
+                        f"amount, so this request needs a burst of at least {amount}"
+                    )
+                return RequestTooLarge(message)
         return None
 
 

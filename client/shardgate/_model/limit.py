@@ -121,14 +121,15 @@ class Limit:
     ) -> "Limit":
         """`amount` in each period.
 
-        `reset` is "hour", "day", "week" (Monday), "month", a billing day such as "month:15", a
-        cron expression, or a duration from first use: a `timedelta`, or "30min", "5h" or "30d".
+        `reset` is "minute", "hour", "day", "week" (Monday), "month", "quarter", "year", a billing
+        day such as "month:15", a cron expression or nickname, or a duration from first use: a
+        `timedelta`, or "30min", "5h" or "30 days".
         """
         return cls(name, amount, soft=soft, reset=periods.check_reset(reset), tz=tz)
 
     @classmethod
     def parse(cls, name: str, text: str) -> "Limit":
-        """Read "100/minute" or "20 per 10 s" as a rate, and "5M/month" or "1k/week" as a quota."""
+        """Read "100/minute" or "20 per 10 s" as a rate, and "1k/week" or "5M/year" as a quota."""
         amount, period = parse_limit(text)
         if isinstance(period, str):
             return cls.quota(name, amount, reset=period)
@@ -147,7 +148,8 @@ class Limit:
         return replace(self, schedule=schedule, tz=self.tz if tz is None else tz)
 
     def __str__(self) -> str:
-        period = self.reset or format_period(self.period_seconds or 0)
+        named = (name for name, line in periods.CRON_LINES.items() if line == self.reset)
+        period = next(named, self.reset) or format_period(self.period_seconds or 0)
         notes = [f"burst {format_amount(self.burst)}"] if self.burst else []
         notes += [f"{format_amount(w.amount)} during {w.when}" for w in self.schedule]
         notes += (

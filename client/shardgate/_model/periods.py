@@ -3,6 +3,7 @@
 import calendar
 import re
 from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -10,11 +11,23 @@ from cronsim import CronSim, CronSimError
 
 from shardgate_core.state import HOUR_MS
 
+from .limit_text import parse_duration
 from .validation import suggestion
 
 LONGEST_PERIOD_SECONDS: Final = 10 * 366 * 86_400
 CALENDAR_SECONDS: Final = {"hour": 3600, "day": 86_400, "week": 604_800, "month": None}
+# Every release reads cron lines, so that is how these are stored.
+CRON_LINES: Final = {"minute": "* * * * *", "quarter": "0 0 1 1,4,7,10 *", "year": "0 0 1 1 *"}
 
+_CRON_NICKNAMES: Final = {
+    "@hourly": "hour",
+    "@daily": "day",
+    "@midnight": "day",
+    "@weekly": "0 0 * * 0",  # cron's week starts on Sunday
+    "@monthly": "month",
+    "@yearly": CRON_LINES["year"],
+    "@annually": CRON_LINES["year"],
+}
 _DURATION_SECONDS: Final = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 _DURATION = re.compile(r"([0-9]{1,12})(s|min|h|d)")
 _BILLING_DAY = re.compile(r"month:([1-9]|[12][0-9]|3[01])")
@@ -38,25 +51,49 @@ def check_reset(reset: object) -> str:
         reset = f"{int(reset.total_seconds())}s"
     if not isinstance(reset, str):
         raise TypeError(f"reset must be a string or a timedelta, not {type(reset).__name__}")
-    if reset in CALENDAR_SECONDS or _BILLING_DAY.fullmatch(reset):
-        return reset
-    if _DURATION.fullmatch(reset):
-        seconds = first_use_seconds(reset)
-        if not 0 < seconds <= LONGEST_PERIOD_SECONDS:
-            raise ValueError(f"a quota lasts from a second to ten years, not {reset!r}")
-        unit = next(unit for unit, size in _DURATION_SECONDS.items() if seconds % size == 0)
-        return f"{seconds // _DURATION_SECONDS[unit]}{unit}"
-    if len(reset.split()) != 5:
+    fields = reset.split()
+    words = " ".join(fields).lower()
+    if words in CALENDAR_SECONDS:
+        return words
+    if stored := CRON_LINES.get(words) or _CRON_NICKNAMES.get(words):
+        return stored
+    if _BILLING_DAY.fullmatch(billing_day := words.replace(": ", ":")):
+        return billing_day
+    if (seconds := parse_duration(words)) is not None:
+        return _duration_text(seconds, reset)
+    if len(fields) == 5:
+        return _cron_line(fields, reset)
+    if len(fields) in (6, 7) and "*" in reset:
         raise ValueError(
-            "reset must be 'hour', 'day', 'week', 'month', a billing day such as 'month:15', a "
-            f"duration from first use such as '5h', or five cron fields, not {reset!r}."
-            + suggestion(reset, CALENDAR_SECONDS)
+            f"{reset!r} has {len(fields)} fields, and a cron line here has five: minute, hour, "
+            "day, month and weekday (0 is Sunday). Leave out seconds and years."
         )
+    known = _CRON_NICKNAMES if words.startswith("@") else [*CALENDAR_SECONDS, *CRON_LINES]
+    raise ValueError(
+        "reset must be 'hour', 'day', 'week', 'month', 'year', a billing day such as 'month:15', "
+        f"a duration from first use such as '5h', or five cron fields, not {reset!r}."
+        + suggestion(words, known)
+    )
+
+
+def _duration_text(seconds: Decimal, reset: str) -> str:
+    if not 1 <= seconds <= LONGEST_PERIOD_SECONDS:
+        raise ValueError(f"a quota lasts from a second to ten years, not {reset!r}")
+    if seconds % 1:
+        raise ValueError(f"a quota lasts a whole number of seconds, not {reset!r}")
+    unit = next(unit for unit, size in _DURATION_SECONDS.items() if seconds % size == 0)
+    return f"{int(seconds) // _DURATION_SECONDS[unit]}{unit}"
+
+
+def _cron_line(fields: list[str], reset: str) -> str:
+    minute, hour, day, month, weekday = fields
+    day, weekday = ("*" if field == "?" else field for field in (day, weekday))
+    line = f"{minute} {hour} {day} {month} {weekday}"
     try:
-        next(CronSim(reset, datetime(2000, 1, 1)))
+        next(CronSim(line, datetime(2000, 1, 1)))
     except (CronSimError, StopIteration) as error:
         raise ValueError(f"bad cron expression {reset!r}: {str(error) or 'never fires'}") from None
-    return " ".join(reset.split())
+    return line
 
 
 def first_use_seconds(reset: str) -> int:

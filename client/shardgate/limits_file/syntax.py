@@ -20,12 +20,21 @@ MAX_VALUES: Final = 5_000_000  # each alias counting for all that it stands for
 
 _LOADER: Final = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[][{}]|[^][{}\s,:"]+')
+_JSON_STRING_OR_COMMENT = re.compile(
+    r'"[^"\\]*(?:\\.[^"\\]*)*"?|(?P<comment>//[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL
+)
 _COMMA_HINT: Final = " Inside {...}, put an amount that has a comma in quotes."
 _HINTS: Final = {
     r"\*:": ': write "*" in quotes',
+    r".*reset: *[@*]": ": write a reset that starts with @ or * in quotes",
     "```": ": remove the Markdown fence",
-    "/[/*]": ": a comment starts with #",
+    r"(?:.*[\s,{])?/[/*]": ": a comment starts with #",
     r"\t": ": indent with spaces, not tabs",
+}
+# For a message that quotes such text.
+_VALUE_HINTS: Final = {
+    r"\\xa0": r" (\xa0 is a no-break space: type a plain one)",
+    r"'// | // ?\w|[' ]/\* ": " (a comment starts with #)",
 }
 _FLAGS: Final = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -43,8 +52,8 @@ class Node:
     size: int = 1
 
     def error(self, message: str) -> FileError:
-        hint = r" (\xa0 is a no-break space: type a plain one)" if r"\xa0" in message else ""
-        return FileError(f"{self.source}:{self.line}: {message}{hint}")
+        hints = (hint for text, hint in _VALUE_HINTS.items() if re.search(text, message))
+        return FileError(f"{self.source}:{self.line}: {message}{next(hints, '')}")
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -102,6 +111,7 @@ def parse(source: str, data: bytes) -> Node:
     encoding = json.detect_encoding(data)  # YAML's rules for this are the same
     try:
         text = re.sub("\r\n?", "\n", data.decode(encoding))
+        _refuse_json_comments(source, text)
         return _Builder(source, _events(text)).document()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
@@ -111,6 +121,31 @@ def parse(source: str, data: bytes) -> Node:
         raise FileError(f"{source}:{line}: stray character U+{error.character:04X}") from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(source, text, error) from None
+
+
+def _refuse_json_comments(source: str, text: str) -> None:
+    """YAML would take such a comment for a part of the next key, and so of an id."""
+    if not text.lstrip().startswith(("{", "/")):
+        return
+    first = next((m for m in _JSON_STRING_OR_COMMENT.finditer(text) if m["comment"]), None)
+    if first is None:
+        return
+    bare = _JSON_STRING_OR_COMMENT.sub(lambda match: " " if match["comment"] else match[0], text)
+    # Only if the rest is JSON, trailing commas aside: in YAML, /* is a fine name for a resource.
+    if _is_json(re.sub(r",(?=\s*[]}])", "", bare)):
+        line = text.count("\n", 0, first.start()) + 1
+        raise FileError(
+            f"{source}:{line}: JSON has no {first[0][:2]} comments: remove it, or write it as in "
+            "YAML, where a comment starts with #"
+        )
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_int=str, object_pairs_hook=lambda pairs: None)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _syntax_error(source: str, text: str, error: yaml.MarkedYAMLError) -> FileError:
@@ -125,9 +160,7 @@ def _syntax_error(source: str, text: str, error: yaml.MarkedYAMLError) -> FileEr
 
 def _events(text: str) -> Iterator[tuple[int, Any]]:
     """YAML's parser is lazy, so a limit stops it early. It misreads some JSON, such as emoji."""
-    try:
-        json.loads(text, parse_int=str, object_pairs_hook=lambda pairs: None)
-    except (ValueError, RecursionError):
+    if not _is_json(text):
         events: Iterator[Any] = yaml.parse(text, _LOADER)
         yield from ((event.start_mark.line + 1, event) for event in events)
         return
