@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from shardgate_core.codec import number, string
 from shardgate_core.effects import Flow, run_all
@@ -17,6 +17,8 @@ from .._policy.documents import Scope
 from .context import AdminContext
 
 Action = tuple[str, Item]
+
+_LARGEST_PAGE_ITEMS: Final = 10_000  # more than fit in DynamoDB's own page
 
 
 @dataclass(frozen=True)
@@ -65,24 +67,34 @@ def commit(
 def list_entries(
     context: AdminContext, scope: Scope, since_ms: int, limit: int | None
 ) -> Flow[list[AuditEntry]]:
-    def matching(items: list[Item]) -> list[tuple[str, AuditEntry]]:
-        return [
-            (item["SK"]["S"], entry)
-            for item in items
-            if scope.entity_id in (None, (entry := _decode(item)).entity_id)
-            and scope.resource in (None, entry.resource)
-        ]
-
-    def enough(items: list[Item]) -> bool:
-        return limit is not None and len(matching(items)) >= limit
-
+    """Read the partitions back in time, each only while it could hold one of the newest `limit`."""
     sort = (">=", _time_key(since_ms))
-    keys = context.spread_keys(Kind.AUDIT)
-    pages = yield from run_all(
-        [context.query(key, sort=sort, newest_first=True, enough=enough) for key in keys]
-    )
-    found = sorted((pair for page in pages for pair in matching(page)), key=lambda pair: pair[0])
-    return [entry for _, entry in reversed(found)][:limit]
+    found: list[tuple[str, AuditEntry]] = []
+    cursors: dict[str, Item | None] = dict.fromkeys(context.spread_keys(Kind.AUDIT))
+    page_items = limit or _LARGEST_PAGE_ITEMS
+    while cursors:
+        page_items = min(page_items, _LARGEST_PAGE_ITEMS)
+        reads = [
+            context.page(key, sort=sort, newest_first=True, after=cursor, most_items=page_items)
+            for key, cursor in cursors.items()
+        ]
+        pages = yield from run_all(reads)
+        for item in (item for page in pages for item in page.items):
+            if _is_about(entry := _decode(item), scope):
+                found.append((item["SK"]["S"], entry))
+        found = sorted(found, key=lambda pair: pair[0], reverse=True)[:limit]
+        oldest_wanted = found[-1][0] if len(found) == limit else ""
+        cursors = {
+            key: page.last_key
+            for key, page in zip(cursors, pages, strict=True)
+            if page.last_key and page.last_key["SK"]["S"] > oldest_wanted
+        }
+        page_items *= 2  # so that a long search takes few calls
+    return [entry for _, entry in found]
+
+
+def _is_about(entry: AuditEntry, scope: Scope) -> bool:
+    return scope.entity_id in (None, entry.entity_id) and scope.resource in (None, entry.resource)
 
 
 def _time_key(time_ms: int) -> str:
@@ -91,4 +103,6 @@ def _time_key(time_ms: int) -> str:
 
 def _decode(item: Item) -> AuditEntry:
     at = datetime.fromtimestamp(int(item["SK"]["S"].partition("#")[0]) / 1000, UTC)
-    return AuditEntry(at, **json.loads(item["entry"]["S"]))
+    stored = json.loads(item["entry"]["S"])  # a later release may have added to it
+    known = ("actor", "action", "entity_id", "resource", "before", "after")
+    return AuditEntry(at, **{name: stored[name] for name in known})

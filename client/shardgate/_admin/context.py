@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Final, TypeVar
+from typing import Final, NamedTuple, TypeVar
 
 from shardgate_core.codec import string
 from shardgate_core.effects import Flow, run_all
@@ -20,6 +20,11 @@ _AT_ONCE: Final = 16
 _KEYS_PER_READ: Final = 100
 
 
+class Page(NamedTuple):
+    items: list[Item]
+    last_key: Item | None  # where the next page starts, if there is one
+
+
 @dataclass(frozen=True)
 class AdminContext:
     env: Environment
@@ -33,19 +38,38 @@ class AdminContext:
         """`timeout` bounds each step, not a whole listing."""
         return Table(self.env, self.env.monotonic() + self.timeout)
 
+    def off_the_clock(self, table: Table, listing: Flow[T]) -> Flow[T]:
+        """Run a listing, however long, in the middle of the step that `table` bounds."""
+        started = self.env.monotonic()
+        found = yield from listing
+        table.deadline += self.env.monotonic() - started
+        return found
+
     def document(self, subject: Subject) -> Flow[Document]:
         return (yield from read_documents(self.table(), self.namespace, [subject]))[subject]
 
     def query(
+        self, key: str, *, index: str | None = None, sort: tuple[str, str] | None = None
+    ) -> Flow[list[Item]]:
+        """Every page of a partition."""
+        page = yield from self.page(key, index=index, sort=sort)
+        items = list(page.items)
+        while page.last_key:
+            page = yield from self.page(key, index=index, sort=sort, after=page.last_key)
+            items += page.items
+        return items
+
+    def page(
         self,
         key: str,
         *,
         index: str | None = None,
         sort: tuple[str, str] | None = None,
         newest_first: bool = False,
-        enough: Callable[[list[Item]], bool] = lambda items: False,
-    ) -> Flow[list[Item]]:
-        """Every page of a partition whose sort key compares so: `(">=", value)`, say."""
+        after: Item | None = None,
+        most_items: int | None = None,
+    ) -> Flow[Page]:
+        """Items of a partition whose sort key compares so: `(">=", value)`, say."""
         params: Item = {
             "KeyConditionExpression": f"{INDEX_PARTITION_KEYS[index] if index else 'PK'} = :key",
             "ExpressionAttributeValues": {":key": string(key)},
@@ -55,16 +79,14 @@ class AdminContext:
         if sort:
             params["KeyConditionExpression"] += f" AND SK {sort[0]} :sort"
             params["ExpressionAttributeValues"][":sort"] = string(sort[1])
-        items: list[Item] = []
-        while True:
-            page = (yield from self.table().request("Query", params)).body
-            items += page["Items"]
-            if "LastEvaluatedKey" not in page or enough(items):
-                break
-            params = {**params, "ExclusiveStartKey": page["LastEvaluatedKey"]}
-        for item in () if index else items:
+        if after:
+            params["ExclusiveStartKey"] = after
+        if most_items:
+            params["Limit"] = most_items
+        body = (yield from self.table().request("Query", params)).body
+        for item in () if index else body["Items"]:
             check_format(item)
-        return items
+        return Page(body["Items"], body.get("LastEvaluatedKey"))
 
     def index_keys(
         self, index: str, keys: Iterable[str], sort: tuple[str, str]

@@ -1,12 +1,13 @@
 """`usage` and `audit`: what has happened."""
 
+import json
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, cast
 from zoneinfo import ZoneInfo
 
 import typer
 
-from .. import AuditEntry
+from .. import AuditEntry, Limit
 from .._model.limit import limit_from_json
 from .._model.periods import check_zone, first_use_seconds
 from .._model.usage import Dimension, UsageWindow
@@ -104,11 +105,18 @@ def _moment(option: str, text: str | None, tz: str) -> datetime | None:
     return moment if moment.tzinfo else moment.replace(tzinfo=zone)
 
 
+def _limit_or_json(fields: dict[str, Any]) -> Limit | str:
+    try:
+        return limit_from_json(fields)
+    except (TypeError, ValueError):  # a later release wrote it
+        return json.dumps(fields)
+
+
 def _summary(entry: AuditEntry) -> str:
     def flattened(side: dict[str, Any] | None) -> dict[str, object]:
         fields = {k: v for k, v in (side or {}).items() if k not in ("entity_id", "levels")}
         if isinstance(fields.get("limits"), list):
-            fields |= {f"limit {x['name']}": limit_from_json(x) for x in fields.pop("limits")}
+            fields |= {f"limit {x['name']}": _limit_or_json(x) for x in fields.pop("limits")}
         return fields
 
     before, after = flattened(entry.before), flattened(entry.after)
