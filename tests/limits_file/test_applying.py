@@ -93,6 +93,11 @@ def many(prefix, count):
         ({"entities": {f"{n}": {"parent": n - 1 if n else None} for n in range(9)}}, "8 deep"),
         ({"defaults": many("a", 17)}, "at most 16"),
         ({"resources": {"r": many("a", 16)}}, "at most 16"),
+        (
+            {"resources": dict.fromkeys("s*", many("a", 9))}
+            | {"entities": {"e": {"limits": many("b", 8)}}},
+            "at most 16",
+        ),
         ({"resources": {"s": many("a", 9)}, "entities": {"e": {"limits": many("b", 8)}}}, "16"),
         ({"entities": {"e": {"resources": dict.fromkeys(many("r", 250), many("a", 15))}}}, "bytes"),
     ],
@@ -102,6 +107,22 @@ def test_nothing_is_written_unless_all_of_it_can_be(single, apply, content, word
     with pytest.raises(ValueError, match=f"limits:1: .*{words}"):
         apply({"defaults": {"rpm": "1/s"}} | content)
     assert writes(single) == 0
+
+
+def test_limits_can_move_between_full_levels(single, apply):
+    apply({"defaults": many("a", 1), "resources": {"r": many("b", 15)}})
+    swapped = {"defaults": many("c", 15), "resources": {"r": many("d", 1)}}
+    assert [apply(swapped, prune=True), apply(swapped, prune=True)] == [2, 0]
+
+
+def test_a_limit_that_is_set_during_an_apply_stands(single, apply):
+    def rival_first(call):
+        single.new_admin().set_limits([Limit.per_second("rival", 1)])
+        return call.forward()
+
+    single.wire.on("TransactWriteItems", rival_first)
+    apply("defaults: {rpm: 1/s}")
+    assert [limit.name for limit in single.admin.get_limits()] == ["rival", "rpm"]
 
 
 def test_an_export_plans_no_change_and_restores_the_same(single, apply):

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar, get_args
 
 from shardgate_core.effects import Flow
@@ -21,6 +22,7 @@ from .._model.validation import (
     check_amounts,
     check_entity_id,
     check_flag,
+    check_limit_name,
     check_number,
     check_resource,
     check_text,
@@ -30,7 +32,7 @@ from .._policy.documents import Level, Scope
 from .._runtime.connection import Connection, TransportName
 from .._runtime.interface import Backend, NoAnswer, Runtime
 from .._runtime.process import PerProcess
-from . import audit, buckets, entities, policies, table_setup, usage
+from . import audit, buckets, entities, policies, stored_limits, table_setup, usage
 from .audit import AuditEntry
 from .context import AdminContext
 from .entities import Entity
@@ -71,19 +73,35 @@ class Admin:
         self._run(table_setup.create_table)
 
     def set_limits(
-        self, limits: Iterable[Limit], entity_id: str | None = None, resource: str | None = None
+        self,
+        limits: Iterable[Limit],
+        entity_id: str | None = None,
+        resource: str | None = None,
+        *,
+        merge: bool = False,
     ) -> None:
-        """Replace the limits of one level. Other levels still supply the names that it lacks."""
-        checked = check_limits(limits)
-        self._edit("set_limits", _scope(entity_id, resource), limits=checked)
+        """Replace the limits of one level or, with `merge`, only those of the same names.
+
+        Other levels still supply the names that it lacks.
+        """
+        edit = stored_limits.setting(check_limits(limits), merge=check_flag("merge", merge))
+        self._run(stored_limits.change, "set_limits", _scope(entity_id, resource), edit)
 
     def get_limits(self, entity_id: str | None = None, resource: str | None = None) -> list[Limit]:
         """The limits of exactly that level. `explain` gives the merged ones."""
         scope = _scope(entity_id, resource)
         return list(self._run(AdminContext.document, scope.subject).level(scope.level_key).limits)
 
-    def delete_limits(self, entity_id: str | None = None, resource: str | None = None) -> None:
-        self._edit("delete_limits", _scope(entity_id, resource), limits=())
+    def delete_limits(
+        self,
+        entity_id: str | None = None,
+        resource: str | None = None,
+        *,
+        names: Iterable[str] | None = None,
+    ) -> None:
+        """Delete the limits of one level: all of them, or those among `names`."""
+        edit = stored_limits.deleting(None if names is None else _limit_names(names))
+        self._run(stored_limits.change, "delete_limits", _scope(entity_id, resource), edit)
 
     def list_limits(
         self, entity_id: str | None = None, resource: str | None = None
@@ -248,6 +266,21 @@ class Admin:
             return runtime.run_while_alive(flow(context, *arguments), context.timeout + 2)
         except NoAnswer as error:
             raise RateLimiterUnavailable(str(error)) from None
+
+
+def store_planned_limits(
+    admin: Admin, scope: Scope, limits: Collection[Limit], *, merge: bool
+) -> None:
+    """For a limits file, whose plan has counted the limits of each bucket as they will end up."""
+    action = "set_limits" if limits else "delete_limits"
+    change = partial(stored_limits.change, is_planned=True)
+    admin._run(change, action, scope, stored_limits.setting(limits, merge=merge))
+
+
+def _limit_names(names: Iterable[str]) -> set[str]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"names must be a list of limit names, not {type(names).__name__}")
+    return {check_limit_name(name) for name in names}
 
 
 def _scope(entity_id: str | None, resource: str | None) -> Scope:

@@ -1,20 +1,18 @@
 """The hierarchy of entities.
 
 A change of parent commits only if every new ancestor is still as it was read, so two changes that
-race cannot close a loop between them.
+race cannot close a loop between them. A move or a deletion commits only if nothing has been placed
+below the entity that its checks did not see, so none leaves an orphan or too deep a line.
 """
 
 from dataclasses import asdict, dataclass
 
 from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
-from shardgate_core.keys import POLICY_SORT_KEY, Kind, partition
-from shardgate_core.schema import BY_ENTITY_INDEX
 
-from .._policy import documents
 from .._policy.documents import EVERY_RESOURCE, MAX_DEPTH, Document, Level, Scope, Subject
-from . import audit, buckets, policies
-from .context import AdminContext, for_each
+from . import audit, buckets, family, policies
+from .context import AdminContext
 
 
 @dataclass(frozen=True)
@@ -41,18 +39,15 @@ def list_all(context: AdminContext) -> Flow[list[Entity]]:
 
 
 def children(context: AdminContext, parent_id: str) -> Flow[list[Entity]]:
-    index_key = partition(context.namespace, Kind.ENTITY, parent_id)
-    keys = yield from context.index_keys(BY_ENTITY_INDEX, [index_key], ("=", POLICY_SORT_KEY))
-    found = [entity_of(documents.decode(item)) for item in (yield from context.get(keys))]
-    current = [entity for entity in found if entity and entity.parent_id == parent_id]
-    return sorted(current, key=lambda entity: entity.entity_id)
+    found = yield from family.children(context, parent_id)
+    return [entity for document in found if (entity := entity_of(document))]
 
 
 def create(context: AdminContext, entity: Entity) -> Flow[Entity]:
     table = context.table()
     while True:
-        document = yield from context.document(Subject("entity", entity.entity_id))
-        existing = entity_of(document)
+        pinned = yield from family.pin(context, entity.entity_id)
+        existing = entity_of(pinned.document)
         if existing == entity:
             return entity
         if existing:
@@ -60,7 +55,7 @@ def create(context: AdminContext, entity: Entity) -> Flow[Entity]:
                 f"entity {entity.entity_id!r} already exists, with parent {existing.parent_id!r} "
                 f"and cascade={existing.cascade}: use move_entity() to change those"
             )
-        change, actions = yield from _placement(context, "create_entity", document, entity, 1)
+        change, actions = yield from _placement(context, "create_entity", pinned, entity, 1)
         if (yield from audit.commit(context, table, change, actions)):
             return entity
 
@@ -68,28 +63,30 @@ def create(context: AdminContext, entity: Entity) -> Flow[Entity]:
 def move(
     context: AdminContext, entity_id: str, parent_id: str | None, cascade: bool | None
 ) -> Flow[Entity]:
-    height = yield from _height(context, entity_id)
     table = context.table()
     while True:
-        document = yield from _existing(context, entity_id, "entity")
+        pinned = yield from family.pin(context, entity_id)
+        document = _existing(pinned.document, "entity")
         entity = Entity(entity_id, parent_id, document.cascade if cascade is None else cascade)
         if entity == entity_of(document):
             return entity
-        change, actions = yield from _placement(context, "move_entity", document, entity, height)
+        height = yield from context.off_the_clock(table, family.height_of(context, entity_id))
+        change, actions = yield from _placement(context, "move_entity", pinned, entity, height)
         if (yield from audit.commit(context, table, change, actions)):
             return entity
 
 
 def delete(context: AdminContext, entity_id: str) -> Flow[None]:
     """Safe to repeat, which finishes a deletion that was cut short."""
-    if found := (yield from children(context, entity_id)):
-        raise ConfigurationError(
-            f"entity {entity_id!r} has {len(found)} children, such as {found[0].entity_id!r}: "
-            "move or delete them first"
-        )
     table = context.table()
     while True:
-        document = yield from context.document(Subject("entity", entity_id))
+        pinned = yield from family.pin(context, entity_id)
+        if found := (yield from children(context, entity_id)):
+            raise ConfigurationError(
+                f"entity {entity_id!r} has {len(found)} children, such as {found[0].entity_id!r}: "
+                "move or delete them first"
+            )
+        document = pinned.document
         emptied = Document(
             document.subject, deletions=document.deletions + 1, levels=document.levels
         )
@@ -99,52 +96,45 @@ def delete(context: AdminContext, entity_id: str) -> Flow[None]:
         levels = {key: policies.describe(level) for key, level in document.levels.items()}
         before = {**(asdict(entity) if entity else {}), "levels": levels}
         change = audit.Audited("delete_entity", Scope(entity_id), before, None)
-        if (
-            yield from audit.commit(
-                context, table, change, [policies.put(context, document, emptied)]
-            )
-        ):
+        actions = [pinned.replace(context, emptied, 1), *family.relink(context, document, emptied)]
+        if (yield from audit.commit(context, table, change, actions)):
             break
     yield from buckets.delete_all(context, entity_id)
 
 
-def _existing(context: AdminContext, entity_id: str, role: str) -> Flow[Document]:
-    document = yield from context.document(Subject("entity", entity_id))
+def _existing(document: Document, role: str) -> Document:
     if not document.is_entity:
-        raise ConfigurationError(f"unknown {role} {entity_id!r}: create that entity first")
+        name = document.subject.name
+        raise ConfigurationError(f"unknown {role} {name!r}: create that entity first")
     return document
 
 
-def _height(context: AdminContext, entity_id: str) -> Flow[int]:
-    height, generation = 0, [entity_id]
-    while generation and height <= MAX_DEPTH:
-        families = yield from for_each(generation, lambda parent_id: children(context, parent_id))
-        height, generation = (
-            height + 1,
-            [child.entity_id for family in families for child in family],
-        )
-    return height
-
-
 def _placement(
-    context: AdminContext, action: str, document: Document, entity: Entity, height: int
+    context: AdminContext, action: str, pinned: family.Pinned, entity: Entity, height: int
 ) -> Flow[tuple[audit.Audited, list[audit.Action]]]:
-    placed = document._replace(is_entity=True, parent_id=entity.parent_id, cascade=entity.cascade)
-    actions = [policies.put(context, document, placed)]
+    ancestors: list[Document] = []
     ancestor_id = entity.parent_id
-    while ancestor_id is not None and len(actions) <= MAX_DEPTH:
+    while ancestor_id is not None and len(ancestors) < MAX_DEPTH:
         if ancestor_id == entity.entity_id:
             raise ConfigurationError(
                 f"{entity.entity_id!r} cannot be its own ancestor: that is a cycle"
             )
-        ancestor = yield from _existing(context, ancestor_id, "parent")
-        key = ancestor.subject.item_key(context.namespace)
-        actions.append(("ConditionCheck", {"Key": key, **policies.unchanged(ancestor)}))
+        ancestor = yield from context.document(Subject("entity", ancestor_id))
+        if ancestor.subject in (seen.subject for seen in ancestors):
+            break  # documents of different ages can show a loop, and then the commit fails
+        ancestors.append(_existing(ancestor, "parent"))
         ancestor_id = ancestor.parent_id
-    if len(actions) - 1 + height > MAX_DEPTH:
+    if len(ancestors) + height > MAX_DEPTH:
         raise ConfigurationError(
             f"under {entity.parent_id!r}, the hierarchy would be more than {MAX_DEPTH} deep"
         )
+    document = pinned.document
+    placed = document._replace(is_entity=True, parent_id=entity.parent_id, cascade=entity.cascade)
+    actions = [
+        pinned.replace(context, placed, height),
+        *family.relink(context, document, placed),
+        *family.count_on(context, ancestors, height),
+    ]
     before = entity_of(document)
     change = audit.Audited(
         action, Scope(entity.entity_id), before and asdict(before), asdict(entity)

@@ -48,9 +48,13 @@ class Explanation:
 
 def unchanged(document: Document) -> Item:
     """A condition that `document` is still what is stored."""
-    if not document.revision:
+    return at_revision(document.revision)
+
+
+def at_revision(revision: int) -> Item:
+    if not revision:
         return {"ConditionExpression": "attribute_not_exists(PK)"}
-    values = {":rev": number(document.revision)}
+    values = {":rev": number(revision)}
     return {"ConditionExpression": "rev = :rev", "ExpressionAttributeValues": values}
 
 
@@ -64,6 +68,11 @@ def with_level(document: Document, key: str, level: Level) -> Document:
     return document._replace(levels={**document.levels, key: bumped})
 
 
+def levels_of(document: Document) -> dict[Scope, Level]:
+    entity_id = document.subject.name if document.subject.kind == "entity" else None
+    return {Scope(entity_id, key or None): level for key, level in document.levels.items()}
+
+
 def describe(level: Level) -> dict[str, Any]:
     return {
         "limits": [limit_to_json(limit) for limit in level.limits],
@@ -72,9 +81,16 @@ def describe(level: Level) -> dict[str, Any]:
 
 
 def change_level(
-    context: AdminContext, action: str, scope: Scope, edit: Callable[[Level], Level]
+    context: AdminContext,
+    action: str,
+    scope: Scope,
+    edit: Callable[[Level], Level],
+    along_with: Callable[[Document, Document], Flow[list[audit.Action]]] | None = None,
 ) -> Flow[Level]:
-    """Edit one level, and return it. An edit that changes nothing writes nothing."""
+    """Edit one level, and return it. An edit that changes nothing writes nothing.
+
+    `along_with` sees the document before and after. It may refuse, or add to the transaction.
+    """
     table = context.table()
     while True:
         document = yield from context.document(scope.subject)
@@ -86,7 +102,10 @@ def change_level(
             after = after._replace(changed_ms=context.env.now_ms())
         changed = with_level(document, scope.level_key, after)
         change = audit.Audited(action, scope, describe(before), describe(after))
-        if (yield from audit.commit(context, table, change, [put(context, document, changed)])):
+        actions = [put(context, document, changed)]
+        if along_with:
+            actions += yield from context.off_the_clock(table, along_with(document, changed))
+        if (yield from audit.commit(context, table, change, actions)):
             return changed.level(scope.level_key)
 
 
@@ -102,13 +121,13 @@ def list_limits(context: AdminContext, only: Scope) -> Flow[list[StoredLimits]]:
         found = yield from all_documents(context)
     else:
         found = [(yield from context.document(only.subject))]
-    stored = []
-    for document in found:
-        entity_id = document.subject.name if document.subject.kind == "entity" else None
-        for key, level in document.levels.items():
-            if (level.limits or level.disabled or level.bypass) and only.resource in (None, key):
-                fields = level.limits, level.disabled, level.bypass
-                stored.append(StoredLimits(entity_id, key or None, *fields))
+    stored = [
+        StoredLimits(*scope, level.limits, level.disabled, level.bypass)
+        for document in found
+        for scope, level in levels_of(document).items()
+        if (level.limits or level.disabled or level.bypass)
+        and only.resource in (None, scope.resource)
+    ]
     return sorted(stored, key=lambda each: (each.entity_id or "", each.resource or ""))
 
 

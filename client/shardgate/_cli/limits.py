@@ -26,13 +26,11 @@ def set_(
 ) -> None:
     """Add or change limits of one level: the defaults, unless you name one. Its others stay."""
     options = options_of(context)
-    given = {name: _parse(name, text) for name, text in assignments(limits).items()}
-    merged = {limit.name: limit for limit in options.admin.get_limits(entity, resource)} | given
-    options.admin.set_limits(merged.values(), entity, resource)
-    stated = ", ".join(f"{name} {limit}" for name, limit in merged.items())
-    options.report(
-        list(merged.values()), f"Limits of {output.scope_name(entity, resource)}: {stated}"
-    )
+    given = [_parse(name, text) for name, text in assignments(limits).items()]
+    options.admin.set_limits(given, entity, resource, merge=True)
+    stored = options.admin.get_limits(entity, resource)
+    stated = ", ".join(f"{limit.name} {limit}" for limit in stored)
+    options.report(stored, f"Limits of {output.scope_name(entity, resource)}: {stated}")
 
 
 @app.command("list")
@@ -62,9 +60,8 @@ def delete(
     for name in set(names) - set(stored):
         raise ConfigurationError(f"no limit named {name!r} in {scope}." + suggestion(name, stored))
     options.confirm(f"Delete {', '.join(names)} from {scope}", yes)
-    # Read again, as the question may have stood for a long time.
-    kept = [x for x in options.admin.get_limits(entity, resource) if x.name not in names]
-    options.admin.set_limits(kept, entity, resource)
+    options.admin.delete_limits(entity, resource, names=names)
+    kept = options.admin.get_limits(entity, resource)
     options.report(kept, f"Deleted {', '.join(names)} from {scope}.")
 
 
@@ -91,6 +88,6 @@ def explain(context: typer.Context, entity_id: EntityId, resource: Resource) -> 
 
 
 def _parse(name: str, text: str) -> Limit:
-    if not text.startswith("{"):
+    if not text.lstrip().startswith("{"):
         return Limit.parse(name, text)
     return read_limit(Node(name, 1, name), parse(name, os.fsencode(text)))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from typing import Final
 
-from .._admin.admin import Admin
+from .._admin.admin import Admin, store_planned_limits
 from .._policy.documents import Scope, Subject
 from .planning import Change, LimitsChange
 
@@ -38,10 +38,13 @@ def _stage(change: Change) -> object:
 
 def _make(admin: Admin, change: Change) -> None:
     if isinstance(change, LimitsChange):
-        if change.after:
-            admin.set_limits(change.after.values(), change.entity_id, change.resource)
+        scope = Scope(change.entity_id, change.resource)
+        if change.before.keys() <= change.after.keys():
+            # Only what differs, so that what others have set since the plan stands.
+            differing = [x for x in change.after.values() if x != change.before.get(x.name)]
+            store_planned_limits(admin, scope, differing, merge=True)
         else:
-            admin.delete_limits(change.entity_id, change.resource)
+            store_planned_limits(admin, scope, change.after.values(), merge=False)
     elif change.after is None:
         admin.delete_entity(change.entity_id)
     elif change.before is None:

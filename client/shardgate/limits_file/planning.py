@@ -1,18 +1,17 @@
 """The changes that take a table to what a file asks for, in an order that works."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardgate_core.errors import ConfigurationError
-from shardgate_core.keys import ALL_RESOURCES
 
 from .._admin.admin import Admin
 from .._admin.entities import Entity
-from .._model.limit import MAX_LIMITS_PER_BUCKET
+from .._admin.stored_limits import crowded_buckets, crowding_message
 from .._policy import documents
-from .._policy.documents import MAX_DEPTH, Scope, Subject, scopes_of
+from .._policy.documents import MAX_DEPTH, Scope, Subject
 from .reading import Limits, Wanted
 
 Entities = Mapping[str, Entity]
@@ -127,14 +126,9 @@ def _check_depth(wanted: Wanted, placed: Entities) -> None:
 
 def _check_sizes(wanted: Wanted, final: Mapping[Scope, Limits]) -> None:
     """What would otherwise fail halfway through an apply, or only at the next acquire."""
-    for scopes in _buckets(final):
-        names = {name for scope in scopes for name in final.get(scope, ())}
-        if len(names) > MAX_LIMITS_PER_BUCKET:
-            for level in filter(None, map(wanted.levels.get, reversed(scopes))):
-                raise level.node.error(
-                    f"at most {MAX_LIMITS_PER_BUCKET} limits apply to one bucket, but with the "
-                    f"other levels these would: {', '.join(sorted(names))}"
-                )
+    for scopes in crowded_buckets(final):
+        for level in filter(None, map(wanted.levels.get, reversed(scopes))):
+            raise level.node.error(crowding_message(final, scopes))
     by_subject: dict[Subject, dict[str, documents.Level]] = defaultdict(dict)
     for scope, limits in final.items():
         # As large as the version and the time of the change will make it.
@@ -147,13 +141,3 @@ def _check_sizes(wanted: Wanted, final: Mapping[Scope, Limits]) -> None:
             documents.encode("", documents.Document(subject, 1, by_subject[subject], True))
         except ConfigurationError as error:
             raise member.node.error(str(error)) from None
-
-
-def _buckets(final: Mapping[Scope, Limits]) -> Iterator[tuple[Scope, ...]]:
-    """The levels that meet in a bucket, once for each way in which their names can combine."""
-    resources = {frozenset(x): s.resource or "" for s, x in final.items() if s.entity_id is None}
-    entities = {frozenset(x): s.entity_id or "" for s, x in final.items() if s.resource is None}
-    pairs = [(e, r) for e in ["", *entities.values()] for r in ["", *resources.values()]]
-    for entity_id, resource in [*pairs, *final]:
-        scopes = scopes_of(entity_id or "", resource or "")
-        yield scopes[1::2] if resource == ALL_RESOURCES else scopes
