@@ -112,6 +112,19 @@ def test_a_line_that_grows_during_a_move_cannot_become_too_deep(w):
     assert w.admin.get_entity("x") == Entity("x")
 
 
+def test_ancestors_that_swap_places_while_they_are_read_are_read_again(w):
+    line(w.admin, ["upper", "lower"])
+
+    def swap_first(call):
+        rival = w.new_admin()
+        rival.move_entity("lower", None)
+        rival.move_entity("upper", "lower")
+        return call.forward()
+
+    w.wire.on(lambda call: call.key.endswith("#upper"), swap_first)
+    assert w.admin.create_entity("new", "lower") == Entity("new", "lower")
+
+
 @pytest.mark.parametrize(
     "change", [lambda a: a.create_entity("new", "org"), lambda a: a.move_entity("org", "top")]
 )

@@ -149,6 +149,7 @@ def test_anchors_and_merges(read):
         ("defaults:\n  a: {amount: 1, period: s} // why", 2, "starts with #"),
         ("defaults:\n  a: 200 per day;50 per hour", 2, "several limits"),
         ("defaults:\n  a:\xa01/s", 2, "no-break space"),
+        ("defaults:\n  a:\xa01/s\n  b: 1/s", 3, "no-break space"),
         ("defaults: *absent", 1, "no anchor"),
         ("defaults: &a {x: *a}", 1, "no anchor"),
         ("defaults: !Ref other", 1, "!Ref"),

@@ -29,6 +29,7 @@ _HINTS: Final = {
     r".*reset: *[@*]": ": write a reset that starts with @ or * in quotes",
     "```": ": remove the Markdown fence",
     r"(?:.*[\s,{])?/[/*]": ": a comment starts with #",
+    r".*:\xa0": ": after a colon, type a plain space, not a no-break space",
     r"\t": ": indent with spaces, not tabs",
 }
 # For a message that quotes such text.
