@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from shardgate import Limit, RateLimitExceeded, ResourceDisabled
+from shardgate._admission.request import make_chain_key
 from shardgate._local import in_process
 from shardgate._model import lru
 from shardgate_core.replies import Outcome, Reply, error_reply
@@ -130,6 +131,22 @@ def test_allow_holds_unmetered_requests_to_the_last_image_less_their_own_use(box
     refusal = callers[-1].result
     assert refusal.retry_after_seconds == pytest.approx(86_400, abs=1)
     assert [(s.entity_id, s.available, s.exceeded) for s in refusal.statuses] == [("e", 0, True)]
+
+
+def test_a_read_that_a_debit_overtook_does_not_bring_its_tokens_back(box):
+    box.admin().set_limits([Limit.quota("n", 10, reset="day")], "e")
+    crowd = warm_crowd(box, on_unavailable="allow")
+    crowd.limiter.acquire("e", "r", {"n": 1})
+    serve, held = crowd.table.send, []
+    crowd.table.send = lambda call, deliver: held.append((deliver, in_process.perform(call)))
+    runtime, engine = crowd.limiter._in_process.get()
+    runtime.start(engine.peek(make_chain_key("e", ("r",), None), crowd.table.monotonic()))
+    box.advance(0.01)
+    crowd.table.send = serve
+    crowd.limiter.acquire("e", "r", {"n": 5})
+    [(deliver, before_the_debit)] = held
+    deliver(before_the_debit)
+    assert outcomes(shed(crowd, 20)) == {"unmetered": 4, "RateLimitExceeded": 16}
 
 
 @pytest.mark.parametrize("reset", ["day", "1d"])

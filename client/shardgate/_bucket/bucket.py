@@ -34,10 +34,13 @@ class Bucket:
         self.now_ms = table.env.now_ms
         self._loader = loader
         self._seen: Family = {}
+        self._began_ms = self.now_ms()
         self._checked_stamps: set[str] = set()
 
     def note(self, state: BucketState, *, is_alive: bool = False) -> None:
-        self.view.learn(state, self.now_ms(), is_alive=is_alive)
+        # Only a first image is passed over, so that an operation that retries makes progress.
+        if state.shard in self._seen or not self.view.has_overtaken(state, self._began_ms):
+            self.view.learn(state, self.now_ms(), is_alive=is_alive)
         self._seen[state.shard] = state
 
     def known(self) -> Family:
@@ -58,6 +61,7 @@ class Bucket:
 
     def forget_seen(self) -> None:
         self._seen.clear()
+        self._began_ms = self.now_ms()
 
     def reading(self, states: Iterable[BucketState]) -> Reading:
         return Reading(self.spec.key, self.spec.policy.sizing, tuple(states), self.now_ms())

@@ -47,6 +47,16 @@ class View:
         self.count = max(self.count, state.shard_count)
         self._refused = None
 
+    def has_overtaken(self, state: BucketState, asked_ms: int) -> bool:
+        """Whether an image of a later debit arrived while `state` was on its way."""
+        known = self.last.get(state.shard)
+        return (
+            known is not None
+            and self._seen_ms[state.shard] > asked_ms
+            and (known.incarnation, known.generation) == (state.incarnation, state.generation)
+            and known.used_ms > state.used_ms
+        )
+
     def trusted(self, spec: BucketSpec, now_ms: int) -> dict[int, BucketState]:
         """The images that are young enough, and of the policy and period in force, to refuse by."""
         return {
