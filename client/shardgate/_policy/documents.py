@@ -90,6 +90,7 @@ _EMPTY_LEVEL: Final = Level()
 Documents = Mapping[Subject, Document]
 
 _ATTRIBUTES: Final = frozenset({"PK", "SK", "GSI2PK", "GSI3PK", "v", "rev", "doc"})
+HEIGHT_COUNT_PREFIX: Final = "taller"  # of attributes that last for one revision
 _DOCUMENT_FIELDS: Final = frozenset(Document._fields) - {"subject", "revision", "unknown"}
 _LIMIT_FIELDS: Final = frozenset(field.name for field in dataclasses.fields(Limit))
 _WINDOW_CELLS: Final = 3
@@ -161,7 +162,12 @@ def encode(namespace: str, document: Document) -> Item:
 
 
 def decode(item: Item) -> Document:
-    unknown = _Unknown({name: item[name] for name in item if name not in _ATTRIBUTES}, {}, {})
+    added = {
+        name: value
+        for name, value in item.items()
+        if name not in _ATTRIBUTES and not name.startswith(HEIGHT_COUNT_PREFIX)
+    }
+    unknown = _Unknown(added, {}, {})
     try:
         fields = _known_fields(json.loads(item["doc"]["S"]), _DOCUMENT_FIELDS, (), unknown)
         fields["levels"] = {

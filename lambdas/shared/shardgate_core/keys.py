@@ -29,7 +29,7 @@ class Kind(StrEnum):
     USAGE = "USAGE"
     AUDIT = "AUDIT"
     TOP_UP = "TOPUP"
-    # Index keys only.
+    # Index keys. The last two also key the items that guard administrators' changes.
     RESOURCE = "RESOURCE"
     CATALOG = "CATALOG"
     ENTITY = "ENTITY"

@@ -109,7 +109,7 @@ class Table:
         return self.call(operation, {"TableName": self.env.table_name, **params})
 
     def transact(self, actions: Sequence[tuple[str, Item]]) -> Flow[Reply]:
-        """Apply ("Put" | "Update" | "ConditionCheck", parameters) pairs, all or nothing."""
+        """Apply (kind, parameters) pairs, such as `("Put", {...})`, all or nothing."""
         items = []
         for kind, params in actions:
             action = {name: value for name, value in params.items() if "ReturnValues" not in name}
