@@ -57,7 +57,10 @@ class BucketModel:
         shard.tokens = {name: limit.tokens for name, limit in new.limits.items()}
         if write.was_split:
             shard.count = new.shard_count
-            floors = {name: floor.split(write.now_ms) for name, floor in shard.floors.items()}
+            floors = {
+                name: floor.split(write.now_ms, write.earliest_ms)
+                for name, floor in shard.floors.items()
+            }
             child = _Shard(shard.versions, new.shard_count, floors, shard.tokens, write.now_ms)
             self._shards[new.shard + write.old.shard_count] = child
         enforced = history.enforced(bucket, shard.versions)

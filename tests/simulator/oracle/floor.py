@@ -44,8 +44,9 @@ class RateFloor:
         self._marks = []
         self._headrooms = []
         self._refunds = []  # (when, amount)
+        self._debits = []  # likewise, since the last split
 
-    def split(self, now_ms):
+    def split(self, now_ms, image_since_ms):
         """Halve it, past and all, and return the other half."""
         self._shard_count *= 2
         self._marks = [m._replace(level=m.level / 2 - 1, stored=m.stored // 2) for m in self._marks]
@@ -53,6 +54,10 @@ class RateFloor:
         other = RateFloor(*self._place)
         other._shard_count, other._marks = self._shard_count, list(self._marks)
         other._split_ms = now_ms
+        # The split moves half of what its image showed, so a debit since then stays here whole.
+        if missed := sum(n for at_ms, n in self._debits if at_ms >= image_since_ms):
+            self._marks[-1] = self._marks[-1]._replace(level=self._marks[-1].level - missed / 2)
+        self._debits.clear()
         return other
 
     def least(self, since_ms, at_ms, epoch):
@@ -94,6 +99,7 @@ class RateFloor:
             level = min(level, share - 2 * missed)
         if debit:
             level = min(level, top)
+            self._debits.append((now_ms, debit))
         level += write.top_up.get(name, 0) - debit
         if returned:
             self._refunds.append((now_ms, returned))
