@@ -203,7 +203,7 @@ def check(world, seed, steps):
         stress, seconds=60 + steps, where=where, now=world.clock(), seed=seed, steps=steps
     )
     world.wire.heal()
-    assert failures == []
+    assert failures == [], failures
     assert actors == 6
     for entity, amount in QUOTAS.items():
         assert 0 < held[entity] <= min(amount, amount - world.balance("n", entity)), entity
