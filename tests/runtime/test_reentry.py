@@ -83,6 +83,18 @@ def test_a_settle_from_within_a_step_is_queued(w):
     assert w.balance("n") == 990
 
 
+def test_a_queued_settle_that_meets_an_outage_is_a_warning_and_can_be_repeated(w, caplog):
+    limiter, run = limiter_that_runs(w, lambda: lease.settle({"n": 300}), timeout=1)
+    lease = limiter.acquire("e", "r", {"n": 100})
+    w.wire.on(lambda call: "BUCKET#e#" in call.key, error("ThrottlingException"), times=None)
+    run()
+    wait_until(lambda: caplog.records)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    w.wire.heal()
+    lease.settle({"n": 300})
+    assert w.balance("n") == 700
+
+
 @pytest.mark.parametrize("mode", ["block", "allow"])
 def test_an_acquire_from_within_a_step_follows_on_unavailable_at_once(w, mode):
     limiter, run = limiter_that_runs(

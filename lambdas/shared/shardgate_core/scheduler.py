@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, Final, Protocol
 
 from .effects import Call, Flow, HasRoom, Parallel, Sleep, Spawn, Wait
+from .errors import RateLimiterUnavailable
 from .replies import Outcome, Reply
 from .timers import Cancel, Timers
 
@@ -202,5 +203,7 @@ class Scheduler:
 
 def log_failure(result: object) -> None:
     """The end of a flow that nobody waits for."""
-    if isinstance(result, Exception):
+    if isinstance(result, RateLimiterUnavailable):  # as expected in an outage: no fault to trace
+        logger.warning("dropped work that had no caller to tell: %s", result)
+    elif isinstance(result, Exception):
         logger.error("background work failed", exc_info=result)
