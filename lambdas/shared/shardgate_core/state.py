@@ -22,7 +22,7 @@ BUCKET_MISSING: Final = None
 OWN_USE: Final = "tc:"
 DESCENDANTS_USE: Final = "td:"
 
-_SLOTS_PER_FILL: Final = 8
+_SLOTS_PER_FILL: Final = 32
 # The fast path closes this long after a refill, so that a TTL set beyond it outlives every debit.
 _FAST_PATH_LIFE_MS: Final = 7 * 24 * HOUR_MS
 
@@ -130,7 +130,7 @@ class BucketState(NamedTuple):
     created_hour: int = 0
     split_ms: int = 0
     split_off: Amounts | None = None  # balances of the newest child, until it is seen to exist
-    held: bool = False  # closed until the shards have pooled their quotas' debts
+    held: bool = False  # closed until the shards have pooled their debts
     unknown: object = None  # what a later release added; only the codec looks inside
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-SLOT_FRACTION = 1 / 8
+SLOT_FRACTION = 1 / 32
 
 
 class Mark(NamedTuple):
