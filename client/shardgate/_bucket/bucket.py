@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from shardgate_core import shards, transitions, writes
+from shardgate_core.arithmetic import soft_balances
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.shards import Family, Written
@@ -119,8 +120,11 @@ class Bucket:
     def target(self, shard: int, now_ms: int) -> writes.Target:
         sizing = self.spec.policy.sizing
         rules, wcu_per_second = sizing.rules_at(now_ms), self.settings.wcu_per_second
+        last = self.view.last.get(shard)
+        soft = soft_balances(last, now_ms) if last and last.shard_count > 1 else {}
+        overdrawn = [name for name, held in soft.items() if held < 0]
         return writes.Target(
-            self.spec.key, shard, self.view.family, sizing.stamp, rules, wcu_per_second
+            self.spec.key, shard, self.view.family, sizing.stamp, rules, wcu_per_second, overdrawn
         )
 
     def debit_blind(self, target: writes.Target, delta: Delta, now_ms: int) -> Flow[Debited]:
@@ -182,7 +186,7 @@ class Bucket:
         return written.state if written.applied else None
 
     def pool_debts(self) -> Flow[None]:
-        """Resize every shard, then pay each quota's debts from the others in one transaction.
+        """Resize every shard, then pay each limit's debts from the others in one transaction.
 
         Resizing closes a shard to debits, so the images that the transaction is computed from
         stand still, and no shard admits while another's debt is unpaid.

@@ -5,10 +5,10 @@ from typing import Final, NamedTuple
 
 from shardgate_core.arithmetic import (
     balance,
-    balances,
     covered_at_ms,
     covers,
     pooled_covered_at_ms,
+    spendable,
 )
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import MAX_SHARD_COUNT, NEVER_MS, Amounts, BucketState, Rule, Sizing
@@ -37,7 +37,7 @@ class Reading(NamedTuple):
 
     def covering_shards(self, amounts: Amounts) -> list[int]:
         now_ms = self.now_ms
-        return [s.shard for s in self.projected(now_ms) if covers(balances(s, now_ms), amounts)]
+        return [s.shard for s in self.projected(now_ms) if covers(spendable(s, now_ms), amounts)]
 
     def admits_at_ms(self, amounts: Amounts, *, contended: bool = False) -> int:
         """When the request will be admitted if nobody else spends: now, later, or `NEVER_MS`."""

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from shardgate_core import shards, transitions, writes
-from shardgate_core.arithmetic import balances
+from shardgate_core.arithmetic import spendable
 from shardgate_core.state import Amounts, BucketState, Delta
 
 from .._model.amounts import less
@@ -82,7 +82,7 @@ def next_step(
 
 def fitting(advanced: BucketState, withdrawals: Sequence[Withdrawal]) -> list[Withdrawal]:
     """Those that a shard can serve, in their order of arrival."""
-    available: Amounts = balances(advanced, advanced.refilled_ms)
+    available: Amounts = spendable(advanced, advanced.refilled_ms)
     chosen = []
     for withdrawal in withdrawals:
         if withdrawal.fits_alone(available, advanced.shard_count):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple, get_args
 
-from shardgate_core.arithmetic import accrual_ms, balances, covers
+from shardgate_core.arithmetic import accrual_ms, balance, balances, covers
 from shardgate_core.effects import Signal
 from shardgate_core.state import Amounts, BucketState, Delta
 
@@ -82,7 +82,7 @@ class Debit(Withdrawal):
     def divide(self, amounts: Amounts, states: Sequence[BucketState]) -> Parts:
         available = [balances(state, state.refilled_ms) for state in states]
         total = {name: sum(held[name] for held in available) for name in available[0]}
-        return _richest_first(amounts, states) if covers(total, amounts) else {}
+        return _parts(amounts, states) if covers(total, amounts) else {}
 
     def unwanted(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
         return receipts
@@ -99,15 +99,7 @@ class Charge(Withdrawal):
         return True
 
     def divide(self, amounts: Amounts, states: Sequence[BucketState]) -> Parts:
-        parts = _richest_first(amounts, states)
-        for name, amount in amounts.items():
-            if debt := amount - sum(part.get(name, 0) for part in parts.values()):
-                debtors = _debtors(name, debt, states)
-                each, remainder = divmod(debt, len(debtors))
-                for position, shard in enumerate(debtors):
-                    part = parts.setdefault(shard, {})
-                    part[name] = part.get(name, 0) + each + (position < remainder)
-        return {shard: part for shard, part in parts.items() if any(part.values())}
+        return _parts(amounts, states)
 
     def unwanted(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
         self.kept, self.amounts = [*self.kept, *receipts], less(self.amounts, total_of(receipts))
@@ -126,26 +118,30 @@ def delta_of(withdrawals: Iterable[Withdrawal]) -> Delta:
     return Delta(tokens, counters)
 
 
-def _richest_first(amounts: Amounts, states: Sequence[BucketState]) -> Parts:
-    """As much of `amounts` as the shards hold. What nothing limits goes with the first part."""
-    available = {state.shard: balances(state, state.refilled_ms) for state in states}
+def _parts(amounts: Amounts, states: Sequence[BucketState]) -> Parts:
+    """From the fewest shards, and then as debt. What nothing limits goes with the first part."""
+    limited = {rule.name for rule in states[0].rules}
     parts: Parts = {}
-    unlimited = {}
-    for name, amount in amounts.items():
-        if name not in available[0]:
-            unlimited[name] = amount
-            continue
-        for shard in sorted(available, key=lambda shard: -available[shard][name]):
-            if (part := min(amount, available[shard][name])) > 0:
-                parts.setdefault(shard, {})[name] = part
-                amount -= part
+    for name in [name for name in amounts if name in limited]:
+        for shard, part in _split_up(name, amounts[name], states).items():
+            parts.setdefault(shard, {})[name] = part
+    unlimited = {name: amount for name, amount in amounts.items() if name not in limited}
     parts.setdefault(next(iter(parts), 0), {}).update(unlimited)
     return parts
 
 
-def _debtors(name: str, debt: int, states: Sequence[BucketState]) -> list[int]:
-    """Spread over every shard, a debt closes them all. One that is soon repaid needs only one."""
-    richest = sorted(states, key=lambda state: -balances(state, state.refilled_ms)[name])
+def _split_up(name: str, amount: int, states: Sequence[BucketState]) -> dict[int, int]:
+    held = {state.shard: balance(state, state.limits[name], state.refilled_ms) for state in states}
+    richest = sorted(held, key=lambda shard: -held[shard])
+    parts = {}
+    for shard in richest:
+        parts[shard] = max(0, min(amount, held[shard]))
+        amount -= parts[shard]
+    # Spread over every shard, a debt closes them all. One that is soon repaid needs only one.
     rule = states[0].limits[name].rule
-    is_soon_repaid = not rule.is_quota and accrual_ms(rule, debt * len(states)) <= SHORT_WAIT_MS
-    return [state.shard for state in (richest[:1] if is_soon_repaid else richest)]
+    is_soon_repaid = not rule.is_quota and accrual_ms(rule, amount * len(states)) <= SHORT_WAIT_MS
+    debtors = richest[:1] if is_soon_repaid else richest
+    each, remainder = divmod(amount, len(debtors))
+    for position, shard in enumerate(debtors):
+        parts[shard] += each + (position < remainder)
+    return {shard: part for shard, part in parts.items() if part}

@@ -67,6 +67,27 @@ def balances(state: BucketState, now_ms: int) -> dict[str, int]:
     }
 
 
+def soft_balances(state: BucketState, now_ms: int) -> dict[str, int]:
+    return {
+        name: balance(state, limit, now_ms)
+        for name, limit in state.limits.items()
+        if limit.rule.soft and not limit.dormant
+    }
+
+
+def spendable(state: BucketState, now_ms: int) -> dict[str, int]:
+    """The most of each limit that one withdrawal may take from this shard alone.
+
+    Debt is the entity's, so even a soft limit does not put one shard of several in debt before the
+    others have been emptied. Once it is in debt, it takes any amount.
+    """
+    held = balances(state, now_ms)
+    for name, amount in soft_balances(state, now_ms).items() if state.shard_count > 1 else ():
+        if amount >= 0:
+            held[name] = amount
+    return held
+
+
 def covers(available: Amounts, amounts: Amounts) -> bool:
     """Whether `amounts` fit. A name that `available` lacks is not limited."""
     return all(available.get(name, amount) >= amount for name, amount in amounts.items())

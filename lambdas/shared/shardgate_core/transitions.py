@@ -9,7 +9,7 @@ from typing import Final
 
 from .arithmetic import accrue, rate_units, units_per_millitoken
 from .keys import BucketKey
-from .state import NEVER_MS, Amounts, BucketState, LimitState, Rule, Sizing
+from .state import MAX_SHARD_COUNT, NEVER_MS, Amounts, BucketState, LimitState, Rule, Sizing
 
 _LONGEST_SKEW_MS: Final = 5000  # a clock that is further ahead is wrong
 
@@ -51,7 +51,7 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
     held = state.held or (
         state.shard_count > 1
         and state.stamp != sizing.stamp
-        and any(rule.is_quota and not rule.soft for rule in rules)
+        and any(_may_inherit_debt(state.limits.get(rule.name), rule) for rule in rules)
     )
     for rule in rules:
         old = state.limits.get(rule.name)
@@ -145,18 +145,31 @@ def child_of(donor: BucketState) -> BucketState:
 
 
 def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
-    """Pay each quota's debts from its other shards, and release the shards. Sums are unchanged."""
-    # A shard that has yet to join shard 0's period from first use holds tokens of that period.
+    """Pay each limit's debts from its other shards, and release the shards. Sums are unchanged."""
+    states = _in_one_period(states)
+    limits = {state.shard: dict(state.limits) for state in states}
+    for name, term in {(r.name, state.term(r.name)) for state in states for r in state.rules}:
+        peers = [state for state in states if state.term(name) == term]
+        tokens = [state.limits[name].tokens for state in peers]
+        if min(tokens) < 0:
+            for shard, part in _by_share(sum(tokens), peers).items():
+                limits[shard][name] = limits[shard][name]._replace(tokens=part)
+    return [_with_limits(state._replace(held=False), limits[state.shard]) for state in states]
+
+
+def _in_one_period(states: Sequence[BucketState]) -> list[BucketState]:
+    """A shard that has yet to join shard 0's period from first use holds tokens of that period."""
     ends_ms = {r.name: r.until_ms for state in states if not state.shard for r in state.rules}
-    limits = [dict(open_quotas(state, ends_ms).limits) for state in states]
-    periods = {(r.name, r.until_ms) for state in states for r in state.rules if r.is_quota}
-    for name, until_ms in periods:
-        peers = [shard for shard in limits if shard[name].rule.until_ms == until_ms]
-        if any(shard[name].tokens < 0 for shard in peers):
-            each, remainder = divmod(sum(shard[name].tokens for shard in peers), len(peers))
-            for position, shard in enumerate(peers):
-                shard[name] = shard[name]._replace(tokens=each + (position < remainder))
-    return [s._replace(limits=new, held=False) for s, new in zip(states, limits, strict=True)]
+    return [open_quotas(state, ends_ms) for state in states]
+
+
+def _by_share(total: int, states: Sequence[BucketState]) -> dict[int, int]:
+    """Divide `total` among shards, as the capacity is divided."""
+    weights = {state.shard: MAX_SHARD_COUNT // state.shard_count for state in states}
+    parts = {shard: total * weight // sum(weights.values()) for shard, weight in weights.items()}
+    for shard in sorted(parts)[: total - sum(parts.values())]:
+        parts[shard] += 1
+    return parts
 
 
 def _dated_back(state: BucketState, now_ms: int) -> BucketState:
@@ -181,6 +194,12 @@ def _with_limits(state: BucketState, limits: Mapping[str, LimitState]) -> Bucket
     return state._replace(limits={name: with_bonus(limit) for name, limit in limits.items()})
 
 
+def _may_inherit_debt(old: LimitState | None, rule: Rule) -> bool:
+    """Whether a hard limit, newly resized, may be in debt on one shard and not on another."""
+    was_another_kind = old is not None and (old.rule.soft or old.rule.is_quota)
+    return not rule.soft and (rule.is_quota or was_another_kind)
+
+
 def _period_is_over(rule: Rule, at_ms: int) -> bool:
     return rule.is_quota and 0 < rule.until_ms <= at_ms
 
@@ -202,6 +221,9 @@ def _as_quota(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> Li
     used = state.share(old.rule) - _accrued(state, old, at_ms).tokens
     if rule.period_ms and old.rule.is_quota:
         rule = rule._replace(until_ms=old.rule.until_ms)
+    elif rule.period_ms and state.shard == 0:
+        # The rate's use is the quota's first. If that left nothing, no later use could begin it.
+        rule = rule._replace(until_ms=at_ms + rule.period_ms)
     return LimitState(rule, state.share(rule) - used)
 
 

@@ -6,7 +6,7 @@ and advances the generation; it too changes balances by deltas, to commute with 
 did not see.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Final, NamedTuple
 
@@ -42,6 +42,7 @@ class Target(NamedTuple):
     stamp: str
     rules: Sequence[Rule]
     wcu_per_second: int
+    overdrawn: Collection[str] = ()  # the soft limits on which the shard is known to be in debt
 
 
 def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
@@ -62,6 +63,9 @@ def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
         tokens = update.name(TOKENS + rule.name)
         if not rule.soft:
             update.require(tokens, ">=", amount)
+        elif rule.name not in target.overdrawn:
+            fits = f"{tokens} >= {update.value(amount)}"
+            update.conditions.append(f"(shard_count = {update.value(1)} OR {fits})")
         update.add(tokens, -amount)
         if amount and not rule.is_quota:
             _record_use(update, slot_key(position, rule.slot_end_ms(now_ms)), amount)
@@ -74,7 +78,11 @@ def debit_would_pass(state: BucketState, target: Target, delta: Delta, now_ms: i
     slots = 0
     for name, limit in state.limits.items():
         slots += len(limit.recent)
-        if name in delta.tokens and limit.is_short_of(delta.tokens[name]):
+        amount = delta.tokens.get(name)
+        if amount is None or limit.dormant or limit.tokens >= amount:
+            continue
+        may_owe = not amount or state.shard_count == 1 or name in target.overdrawn
+        if not (limit.rule.soft and may_owe):
             return False
     return (
         state.is_stored

@@ -1,0 +1,112 @@
+"""A limit that changes between rate and quota, or soft and hard, keeps what was used."""
+
+from itertools import product
+
+import pytest
+
+from shardgate import Limit, RateLimitExceeded
+from tests.support.world import steer
+
+DAY = 86_400
+KINDS = {
+    "rate": lambda **options: Limit.per_day("n", 1600, **options),
+    "calendar quota": lambda **options: Limit.quota("n", 1600, reset="day", **options),
+    "first-use quota": lambda **options: Limit.quota("n", 1600, reset="24h", **options),
+}
+CHANGES = [
+    (old, is_soft, new)
+    for old, is_soft, new in product(KINDS, [True, False], KINDS)
+    if is_soft or old != new
+]
+
+
+@pytest.fixture
+def box(shardgate_sandbox):
+    return shardgate_sandbox
+
+
+def begin(box, limit, shards):
+    box.admin().set_limits([limit])
+    box.admin().grow_shards("e", "r", shards)
+
+
+def admitted(box):
+    """Tokens, in lots of 100, to a new process."""
+    limiter, total = box.limiter(), 0
+    for _ in range(20):
+        try:
+            limiter.acquire("e", "r", {"n": 100})
+        except RateLimitExceeded:
+            continue
+        total += 100
+    return total
+
+
+def balance(box):
+    return box.admin().status("e", "r").limits["n"].balance
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.parametrize("spent", [1000, 1600, 2400])
+@pytest.mark.parametrize(("old", "is_soft", "new"), CHANGES)
+def test_what_was_used_stays_used(box, old, is_soft, new, spent, shards):
+    begin(box, KINDS[old](soft=is_soft), shards)
+    if is_soft:
+        box.limiter().acquire("e", "r", {"n": spent})
+    else:
+        box.limiter().acquire("e", "r", {"n": 1}).settle({"n": spent})
+    assert balance(box) == 1600 - spent
+    box.admin().set_limits([KINDS[new]()])
+    assert admitted(box) == max(0, 1600 - spent)
+    assert balance(box) == min(0, 1600 - spent)
+    box.advance(2 * DAY)
+    assert admitted(box) == 1600
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.parametrize(("old", "new"), list(product(KINDS, KINDS)))
+def test_a_spell_as_a_soft_limit_gives_nothing_back(box, old, new, shards):
+    begin(box, KINDS[old](), shards)
+    box.limiter().acquire("e", "r", {"n": 1000})
+    box.admin().set_limits([KINDS[new](soft=True)])
+    box.limiter().acquire("e", "r", {"n": 500})
+    assert balance(box) == 100
+    box.admin().set_limits([KINDS[old]()])
+    assert admitted(box) == 100
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_spent_rate_that_becomes_a_quota_from_first_use_says_when_it_resets(box, shards):
+    begin(box, KINDS["rate"](), shards)
+    box.limiter().acquire("e", "r", {"n": 1600})
+    box.admin().set_limits([KINDS["first-use quota"]()])
+    with pytest.raises(RateLimitExceeded) as refused:
+        box.limiter().acquire("e", "r", {"n": 100})
+    assert refused.value.retry_after_seconds == DAY
+
+
+def test_soft_use_that_keeps_landing_on_one_shard_is_all_counted(box, monkeypatch):
+    begin(box, KINDS["rate"](soft=True), 4)
+    for _ in range(16):
+        steer(monkeypatch, 0)
+        box.limiter().acquire("e", "r", {"n": 100})
+    assert balance(box) == 0
+
+
+def test_a_sharded_soft_limit_that_is_overdrawn_costs_one_write(box):
+    begin(box, Limit.per_day("n", 16, soft=True), 4)
+    events = []
+    limiter = box.limiter(on_event=events.append)
+    for _ in range(40):
+        limiter.acquire("e", "r", {"n": 20})
+    assert {event.calls for event in events[1:]} == {1}
+
+
+def test_one_shard_s_debt_is_paid_by_the_others_when_the_limit_turns_hard(single):
+    """As an earlier release leaves a soft rate."""
+    single.admin.set_limits([KINDS["rate"](soft=True)])
+    single.admin.grow_shards("e", "r", 4)
+    root = next(item for item in single.items() if item["PK"]["S"].endswith("#0"))
+    single.dynamodb.put_item(TableName=single.table, Item=root | {"tk:n": {"N": "-300000"}})
+    single.admin.set_limits([KINDS["rate"]()])
+    assert single.admitted(20, {"n": 100}) == 9
