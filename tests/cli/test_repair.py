@@ -12,6 +12,7 @@ from shardgate._cli.options import Options
 from shardgate._local.deployment import local_deployment
 from shardgate._local.stream import StreamReader
 from shardgate_core import schema
+from tests.behaviour.test_damage import SHARD_1, damage
 from tests.support.wire import error
 
 
@@ -66,7 +67,21 @@ def test_doctor_finds_a_newer_bucket_and_says_what_it_could_not_check(doctor, si
     [item] = single.items()
     single.dynamodb.put_item(TableName=single.table, Item=item | {"v": {"N": "99"}})
     single.wire.on("DescribeTimeToLive", error("AccessDeniedException"))
-    assert doctor() == (1, {"TTL": "warning", "format": "failed"})
+    assert doctor() == (1, {"TTL": "warning", "buckets": "failed"})
+
+
+@pytest.mark.parametrize("may_scan", [True, False])
+@pytest.mark.parametrize("how", ["deleted", "no vu"])
+def test_doctor_finds_damage_and_reset_mends_it(doctor, shardgate, single, how, may_scan):
+    single.admin.set_limits([Limit.per_minute("n", 5)], resource=None if may_scan else "r")
+    single.admin.grow_shards("e", "r", 4)
+    damage(single, how)
+    if not may_scan:
+        single.wire.on("Scan", error("AccessDeniedException"), times=None)
+    assert doctor() == (1, {"buckets": "failed"})
+    assert SHARD_1 in shardgate("doctor --json --all-buckets").out
+    assert shardgate("reset e r --yes").code == 0
+    assert doctor() == (0, {})
 
 
 def test_replay_restores_usage_and_keeps_what_fails(shardgate):

@@ -132,9 +132,11 @@ class Admin:
         )
 
     def reset(self, entity_id: str, resource: str) -> None:
-        """Make every limit of a bucket full, forgiving debt and dropping top-ups."""
-        scope = Scope(*self._key(entity_id, resource)[1:])
-        self._edit_now("reset", scope, lambda level: level._replace(resets=level.resets + 1))
+        """Make every limit of a bucket full, forgiving debt and dropping top-ups.
+
+        This also mends a bucket whose items have been deleted or edited by hand.
+        """
+        self._run(buckets.reset, self._key(entity_id, resource))
 
     def top_up(
         self,
@@ -161,7 +163,7 @@ class Admin:
 
     def status(self, entity_id: str, resource: str) -> Status:
         """One bucket, without its ancestors, which `RateLimiter.peek` includes."""
-        return self._run(buckets.statuses, Scope(*self._key(entity_id, resource)[1:]))[0]
+        return self._run(buckets.status, self._key(entity_id, resource))
 
     def list_buckets(
         self, entity_id: str | None = None, resource: str | None = None

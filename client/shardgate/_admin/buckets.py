@@ -1,96 +1,64 @@
-"""Finding, reading and changing the buckets themselves."""
+"""Reading and changing the buckets themselves."""
 
 import json
+import logging
 from collections.abc import Callable
 from typing import Final
 
-from shardgate_core import codec, shards, transitions, usage, writes
+from shardgate_core import shards, transitions, writes
 from shardgate_core.codec import number, string
 from shardgate_core.effects import Flow
-from shardgate_core.errors import ConfigurationError
-from shardgate_core.keys import (
-    BUCKET_SORT_KEY,
-    BucketKey,
-    Item,
-    Kind,
-    item_key,
-    parse_bucket_key,
-    partition,
-)
-from shardgate_core.schema import BY_ENTITY_INDEX, BY_RESOURCE_INDEX, FORMAT_VERSION
-from shardgate_core.state import (
-    NO_DELTA,
-    Amounts,
-    BucketState,
-    Rule,
-    make_stamp,
-    stamp_versions,
-)
+from shardgate_core.errors import ConfigurationError, DamagedShard
+from shardgate_core.keys import BucketKey, Item, Kind, item_key, partition
+from shardgate_core.schema import FORMAT_VERSION
+from shardgate_core.shards import Family
+from shardgate_core.state import NO_DELTA, Amounts, BucketState, Rule, make_stamp, stamp_versions
 from shardgate_core.table import Table
 
 from .._bucket.inspection import status_of
 from .._model.settings import DEFAULT_WCU_PER_SECOND
 from .._model.status import Status
 from .._model.validation import from_milli, suggestion
+from .._policy.chain import Chain
 from .._policy.documents import Level, Scope, read_documents
 from .._policy.spec import BucketSpec, spec_for, subjects_of
-from . import audit, policies
+from . import audit, policies, shard_items
 from .context import AdminContext, for_each
+
+logger = logging.getLogger("shardgate")
 
 _IDEMPOTENCY_DAYS: Final = 90
 
 
-def find(context: AdminContext, scope: Scope) -> Flow[dict[BucketKey, set[int]]]:
-    """The stored shards of an entity (GSI3) or a resource (GSI2). An index may lag a moment."""
-    if scope.entity_id is not None:
-        index, index_keys = (
-            BY_ENTITY_INDEX,
-            [partition(context.namespace, Kind.ENTITY, scope.entity_id)],
-        )
-    else:
-        index, index_keys = (
-            BY_RESOURCE_INDEX,
-            context.spread_keys(Kind.RESOURCE, scope.resource or ""),
-        )
-    found: dict[BucketKey, set[int]] = {}
-    if scope.entity_id is not None and scope.resource is not None:
-        found[BucketKey(context.namespace, scope.entity_id, scope.resource)] = {0}
-    for item in (yield from context.index_keys(index, index_keys, ("=", BUCKET_SORT_KEY))):
-        key, shard = parse_bucket_key(item["PK"]["S"])
-        if scope.resource in (None, key.resource):
-            found.setdefault(key, {0}).add(shard)
-    return found
-
-
-def read_all(context: AdminContext, scope: Scope) -> Flow[list[BucketState]]:
-    """Every stored shard in `scope`, including those of a known bucket that the index lacks yet."""
-
-    def read(wanted: dict[BucketKey, set[int]]) -> Flow[list[BucketState]]:
-        keys = [key.item_key(shard) for key, numbers in wanted.items() for shard in numbers]
-        return [codec.decode(item) for item in (yield from context.get(keys))]
-
-    indexed = yield from find(context, scope)
-    states = yield from read(indexed)
-    rest = {s.key: set(range(s.shard_count)) - indexed[s.key] for s in states if s.shard == 0}
-    return states + (yield from read(rest))
+def status(context: AdminContext, key: BucketKey) -> Flow[Status]:
+    chains = yield from policies.read_chains(context, [key])
+    return (yield from _status(context, key, chains[key], {}))
 
 
 def statuses(context: AdminContext, scope: Scope) -> Flow[list[Status]]:
-    stored: dict[BucketKey, dict[int, BucketState]] = {}
-    for state in (yield from read_all(context, scope)):
-        stored.setdefault(state.key, {})[state.shard] = state
+    """A damaged bucket is left out, with a warning."""
+    stored = yield from shard_items.read_all(context, scope)
+    known: dict[BucketKey, Family] = {key: {} for key, _ in map(shard_items.place_of, stored.items)}
+    for state in stored.states:
+        known[state.key][state.shard] = state
     if scope.entity_id is not None and scope.resource is not None:
-        stored.setdefault(BucketKey(context.namespace, scope.entity_id, scope.resource), {})
+        known.setdefault(BucketKey(context.namespace, scope.entity_id, scope.resource), {})
+    chains = yield from policies.read_chains(context, list(known))
 
-    chains = yield from policies.read_chains(context, list(stored))
+    def status_if_sound(key: BucketKey) -> Flow[Status | None]:
+        try:
+            return (yield from _status(context, key, chains[key], known[key]))
+        except DamagedShard as error:
+            logger.warning("left a bucket out: %s", error)
+            return None
 
-    def status(key: BucketKey) -> Flow[Status]:
-        chain = chains[key]
-        family = yield from shards.read_family(context.table(), key, known=stored[key])
-        now_ms = context.env.now_ms()
-        return status_of(chain.links[0].spec, family, now_ms, disabled=chain.disabled is not None)
+    return [found for found in (yield from for_each(sorted(known), status_if_sound)) if found]
 
-    return (yield from for_each(sorted(stored), status))
+
+def _status(context: AdminContext, key: BucketKey, chain: Chain, known: Family) -> Flow[Status]:
+    family = yield from shards.read_family(context.table(), key, known=known)
+    now_ms = context.env.now_ms()
+    return status_of(chain.links[0].spec, family, now_ms, disabled=chain.disabled is not None)
 
 
 def change_now(
@@ -106,28 +74,22 @@ def change_now(
             write = writes.restamp(state, make_stamp(versions), shards.new_write_id(table))
             state = (yield from shards.send(table, write)).state
 
-    yield from for_each((yield from read_all(context, scope)), restamp_one)
+    yield from for_each((yield from shard_items.read_all(context, scope)).states, restamp_one)
 
 
-def delete_all(context: AdminContext, entity_id: str) -> Flow[None]:
-    """Shard 0 goes first: without it, no other shard can be created again from its record."""
-    retention_days = yield from read_retention_days(context)
-
-    def delete(state: BucketState) -> Flow[None]:
-        table = context.table()
-        item = (yield from table.request("DeleteItem", writes.delete(state))).body.get("Attributes")
-        # The aggregator writes the same snapshot, but usage must not dip until it does.
-        if item and (snapshot := usage.snapshot(codec.decode(item), None, retention_days)):
-            yield from table.request("PutItem", {"Item": snapshot})
-
-    states = yield from read_all(context, Scope(entity_id))
-    yield from for_each([state for state in states if state.shard == 0], delete)
-    yield from for_each([state for state in states if state.shard != 0], delete)
-
-
-def read_retention_days(context: AdminContext) -> Flow[int]:
-    items = yield from context.get([usage.retention_key(context.namespace)])
-    return int(items[0]["days"]["N"]) if items else usage.DEFAULT_RETENTION_DAYS
+def reset(context: AdminContext, key: BucketKey) -> Flow[None]:
+    """A damaged bucket is deleted instead, and starts again with one full shard."""
+    scope = Scope(key.entity_id, key.resource)
+    yield from change_now(context, "reset", scope, lambda x: x._replace(resets=x.resets + 1))
+    items = (yield from shard_items.read_all(context, scope)).items
+    try:
+        family = yield from shards.read_family(context.table(), key)
+    except DamagedShard:
+        family = {}
+    # What is no part of the family was left by one that lost its shard 0, and would never expire.
+    strays = [item for item in items if shard_items.place_of(item)[1] not in family]
+    if strays:
+        yield from shard_items.delete(context, strays)
 
 
 def grow(context: AdminContext, key: BucketKey, count: int) -> Flow[None]:

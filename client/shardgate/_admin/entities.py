@@ -11,7 +11,7 @@ from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
 
 from .._policy.documents import EVERY_RESOURCE, MAX_DEPTH, Document, Level, Scope, Subject
-from . import audit, buckets, family, policies
+from . import audit, family, policies, shard_items
 from .context import AdminContext
 
 
@@ -99,7 +99,8 @@ def delete(context: AdminContext, entity_id: str) -> Flow[None]:
         actions = [pinned.replace(context, emptied, 1), *family.relink(context, document, emptied)]
         if (yield from audit.commit(context, table, change, actions)):
             break
-    yield from buckets.delete_all(context, entity_id)
+    stored = yield from shard_items.read_all(context, Scope(entity_id))
+    yield from shard_items.delete(context, stored.items)
 
 
 def _existing(document: Document, role: str) -> Document:

@@ -1,5 +1,6 @@
 """Usage: the aggregator's hourly snapshots, and the live counters that have moved since."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
@@ -10,13 +11,15 @@ from shardgate_core.effects import Flow
 from shardgate_core.keys import ALL_RESOURCES, Kind, partition
 from shardgate_core.schema import BY_RESOURCE_INDEX
 from shardgate_core.state import HOUR_MS, OWN_USE
-from shardgate_core.usage import Totals, decode_snapshot, hour_key, totals_of
+from shardgate_core.usage import Totals, decode_snapshot, hour_key, totals_in
 
 from .._model.usage import Dimension, UsageRow, UsageWindow
 from .._model.validation import from_milli
 from .._policy.documents import Scope
-from . import buckets
+from . import shard_items
 from .context import AdminContext, for_each
+
+logger = logging.getLogger("shardgate")
 
 _Series = dict[tuple[str, str, str], dict[int, Totals]]
 
@@ -72,13 +75,14 @@ def _read_series(context: AdminContext, query: UsageQuery) -> Flow[_Series]:
             ):
                 series.setdefault((*key[1:], totals.series), {})[totals.hour] = totals
 
-    retention_days = yield from buckets.read_retention_days(context)
-    add(
-        [
-            totals_of(state, retention_days)
-            for state in (yield from buckets.read_all(context, scope))
-        ]
-    )
+    retention_days = yield from shard_items.read_retention_days(context)
+    for item in (yield from shard_items.read_all(context, scope)).items:
+        if totals := totals_in(item, retention_days):
+            add([totals])
+        else:
+            logger.warning(
+                "left out the latest usage of item %r, which is damaged", item["PK"]["S"]
+            )
     add((yield from _snapshots(context, scope, query.first_hour)))
     # If the stream is behind, the last snapshot before the range may sort outside it.
     lacking = {

@@ -8,15 +8,17 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from shardgate_core import keys, schema
 from shardgate_core.errors import ConfigurationError
-from shardgate_core.table import check_format
 
-from .buckets import known_resources
+from .damage import check_buckets
 from .exercise.run import exercise
 from .finding import Finding
 from .options import ExitCode, Options, options_of
+from .output import count
 
 _REDEPLOY: Final = "Deploy the stack; if it is deployed, undo what drift detection finds."
-_SAMPLED_RESOURCES: Final = 5
+_AllBuckets = Annotated[
+    bool, typer.Option("--all-buckets", help="Look for damage in the whole table, however large.")
+]
 _Exercise = Annotated[
     bool,
     typer.Option(
@@ -26,8 +28,10 @@ _Exercise = Annotated[
 ]
 
 
-def doctor(context: typer.Context, should_exercise: _Exercise = False) -> None:
-    """Check the table, indexes, TTL, stream, item format and aggregator."""
+def doctor(
+    context: typer.Context, should_exercise: _Exercise = False, all_buckets: _AllBuckets = False
+) -> None:
+    """Check the table, indexes, TTL, stream, policy, aggregator and buckets."""
     options = options_of(context)
     try:
         table = options.client("dynamodb").describe_table(TableName=options.table_name)["Table"]
@@ -38,6 +42,7 @@ def doctor(context: typer.Context, should_exercise: _Exercise = False) -> None:
         findings = {"table": Finding("failed", f"{options.table_name} does not exist", remedy)}
     else:
         findings = {name: _run(check, options, table) for name, check in _CHECKS.items()}
+        findings["buckets"] = _run(lambda *_: check_buckets(options, all_buckets), options, table)
         # A table that is not shardgate's must not be written to.
         if should_exercise and findings["table"].result != "failed":
             findings |= exercise(options)
@@ -99,23 +104,9 @@ def _stream(options: Options, table: keys.Item) -> Finding:
     return Finding("failed", "off, or without both images", _REDEPLOY)
 
 
-def _format(options: Options, table: keys.Item) -> Finding:
-    """Reads all policy, which checks it, and a few buckets of a few resources."""
-    client, index = options.client("dynamodb"), schema.BY_RESOURCE_INDEX
-    for resource in known_resources(options.admin)[:_SAMPLED_RESOURCES]:
-        for suffix in range(keys.SPREAD):
-            key = keys.partition(options.namespace, keys.Kind.RESOURCE, resource, suffix)
-            for found in client.query(
-                TableName=options.table_name,
-                IndexName=index,
-                KeyConditionExpression=f"{schema.INDEX_PARTITION_KEYS[index]} = :key",
-                ExpressionAttributeValues={":key": {"S": key}},
-                Limit=1,
-            )["Items"]:
-                item_key = keys.item_key(found["PK"]["S"], found["SK"]["S"])
-                if item := client.get_item(TableName=options.table_name, Key=item_key).get("Item"):
-                    check_format(item)
-    return Finding("ok", f"format {schema.FORMAT_VERSION}, in policy and a sample of buckets")
+def _policy(options: Options, table: keys.Item) -> Finding:
+    levels = options.admin.list_limits()  # which raises unless it can read them all
+    return Finding("ok", f"{count(len(levels), 'level')} in format {schema.FORMAT_VERSION}")
 
 
 def _aggregator(options: Options, table: keys.Item) -> Finding:
@@ -141,6 +132,6 @@ _CHECKS: Final = {
     "indexes": _indexes,
     "TTL": _ttl,
     "stream": _stream,
-    "format": _format,
+    "format": _policy,
     "aggregator": _aggregator,
 }

@@ -1,8 +1,11 @@
 """What an operator does in a hurry: switches, resets, top-ups and shards."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
+
+from shardgate_core.errors import DamagedShard
 
 from .._model.limit_text import parse_amount
 from . import output
@@ -70,8 +73,9 @@ def reset(
 ) -> None:
     """Make every limit of a bucket full, forgiving debt and dropping top-ups."""
     options, scope = options_of(context), output.scope_name(entity_id, resource)
-    if not options.admin.status(entity_id, resource).shards:
-        output.note(f"No use is stored for {scope}: is that the right name?", "yellow")
+    with suppress(DamagedShard):  # which this mends
+        if not options.admin.status(entity_id, resource).shards:
+            output.note(f"No use is stored for {scope}: is that the right name?", "yellow")
     options.confirm(f"Make every limit of {scope} full, and drop its top-ups", yes)
     options.admin.reset(entity_id, resource)
     options.report({"entity_id": entity_id, "resource": resource}, f"Reset {scope}.")

@@ -41,7 +41,7 @@ class Batch:
         if state is None:
             return
         bucket = self.buckets.setdefault(state.key, BucketActivity(position))
-        if old and (snapshot := usage.snapshot(old, new, self.retention_days)):
+        if old and (snapshot := usage.snapshot_between(old, new, self.retention_days)):
             bucket.snapshots.append(snapshot)
         if new is None:
             bucket.shards.pop(state.shard, None)

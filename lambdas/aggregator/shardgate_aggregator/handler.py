@@ -16,7 +16,7 @@ from aws_lambda_powertools.utilities.data_classes import DynamoDBStreamEvent
 from aws_lambda_powertools.utilities.data_classes.dynamo_db_stream_event import DynamoDBRecord
 from aws_lambda_powertools.utilities.typing import LambdaContext
 
-from shardgate_core.errors import ConfigurationError, NewerFormat
+from shardgate_core.errors import ConfigurationError, DamagedShard, NewerFormat
 from shardgate_core.keys import BUCKET_SORT_KEY
 from shardgate_core.state import Writer
 from shardgate_core.table import Environment, Table
@@ -79,7 +79,10 @@ def _process(env: Environment, deadline: float, batch: Batch, counts: Counter[st
     flows = [process_bucket(Table(env, deadline), key, bucket) for key, bucket in buckets.items()]
     failed = []
     for (key, bucket), result in zip(buckets.items(), driver.run_all(flows), strict=True):
-        if isinstance(result, Exception):
+        if isinstance(result, DamagedShard):  # its usage is written, and a retry mends nothing
+            logger.warning("skipped a record", bucket=key._asdict(), reason=str(result))
+            counts["UnparsableRecords"] += 1
+        elif isinstance(result, Exception):
             logger.error("a bucket failed", bucket=key._asdict(), reason=repr(result))
             failed.append(bucket.first_position)
         else:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 from .arithmetic import accrual_ms
-from .errors import ConfigurationError
+from .errors import DamagedShard
 from .keys import Item, parse_bucket_key
 from .schema import FORMAT_VERSION
 from .state import (
@@ -19,6 +19,7 @@ from .state import (
     HOUR_MS,
     NEVER_MS,
     OWN_USE,
+    SHARD_COUNTS,
     BucketState,
     LimitState,
     Rule,
@@ -36,6 +37,7 @@ _FIXED_ATTRIBUTES: Final = frozenset(
     {"PK", "SK", "GSI2PK", "GSI3PK", "v", "fam", "inc", "gen", "bs", "lu", "hr", "wcu"}
     | {"shard_count", "ps", "st", "rf", "vu", "wt", "ru", "rm", "ttl", *WRITE_ID_ATTRIBUTES}
 )
+_REQUIRED_ATTRIBUTES: Final = _FIXED_ATTRIBUTES - {"ttl"}
 _HEADER_CELLS: Final = 7
 _LIMIT_CELLS: Final = 9
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
@@ -126,17 +128,24 @@ def encode_generation(state: BucketState) -> Item:
 
 
 def decode(item: Item) -> BucketState:
+    check_format(item)
     try:
-        check_format(item)
         return _decode(item)
     except (LookupError, ValueError, TypeError) as error:
-        key = item.get("PK", {}).get("S")
-        raise ConfigurationError(
-            f"item {key!r} is not a shardgate bucket ({error!r}): delete it, or check the table"
-        ) from error
+        lacking = sorted(_REQUIRED_ATTRIBUTES - item.keys())
+        fault = f"lacks {', '.join(lacking)}" if lacking else f"cannot be read ({error!r})"
+        raise DamagedShard.at(item.get("PK", {}).get("S", ""), fault) from error
 
 
 def _decode(item: Item) -> BucketState:
+    bucket_key, shard = parse_bucket_key(item["PK"]["S"])
+    shard_count = int(item["shard_count"]["N"])
+    if shard_count not in SHARD_COUNTS or shard >= shard_count:
+        raise ValueError(f"shard_count is {shard_count}")
+    # Only conditions and indexes use these, so their loss would show as writes that never pass.
+    for attribute, kind in (("v", "N"), ("vu", "N"), ("GSI2PK", "S"), ("GSI3PK", "S")):
+        if kind not in item[attribute]:
+            raise TypeError(attribute)
     header, packed_limits, unknown = _unpack(item["st"]["S"])
     epoch, wcu_per_second, created_by, created_hour, split_ms, held, split_off = header
     limits, recent = {}, []
@@ -151,11 +160,10 @@ def _decode(item: Item) -> BucketState:
     others = [name for name in item if name not in _FIXED_ATTRIBUTES]
     if added := {name: item[name] for name in others if not name.startswith(_LIMIT_PREFIXES)}:
         unknown = (unknown or _ALL_KNOWN)._replace(attributes=added)
-    bucket_key, shard = parse_bucket_key(item["PK"]["S"])
     return BucketState(
         key=bucket_key,
         shard=shard,
-        shard_count=int(item["shard_count"]["N"]),
+        shard_count=shard_count,
         family=item["fam"]["S"],
         incarnation=item["inc"]["S"],
         stamp=item["ps"]["S"],

@@ -1,5 +1,7 @@
 """The errors that both writers raise. `shardgate` exports them under their public names."""
 
+from typing import Self
+
 
 class ShardgateError(Exception):
     """The base of every error that shardgate raises, bad arguments aside."""
@@ -13,6 +15,17 @@ class ConfigurationError(ShardgateError):
 
 class NewerFormat(ConfigurationError):
     """An item was written by a later release."""
+
+
+class DamagedShard(ConfigurationError):
+    """Something other than shardgate has deleted or edited one of a bucket's items."""
+
+    @classmethod
+    def at(cls, partition_key: str, fault: str) -> Self:
+        return cls(
+            f"item {partition_key!r} {fault}: something other than shardgate has changed the "
+            "table. `shardgate reset` or Admin.reset() on that entity and resource mends it"
+        )
 
 
 class RateLimiterUnavailable(ShardgateError):

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 
 from . import codec, transitions, writes
 from .effects import Flow, run_all
-from .errors import ShardgateError
+from .errors import ConfigurationError, DamagedShard, ShardgateError
 from .keys import BucketKey
 from .replies import Outcome
 from .state import BUCKET_MISSING, MAX_SHARD_COUNT, NO_DELTA, Amounts, BucketState, Delta
@@ -55,7 +55,7 @@ def try_to_send(table: Table, write: writes.Write, *, raise_hot: bool = False) -
         try:
             reply = yield from table.attempt(write.operation, request)
         except ShardgateError as error:
-            return Written(False, None, in_doubt, error)
+            return Written(False, None, in_doubt, (yield from _cause_of(table, write, error)))
         if reply.outcome is Outcome.OK:
             return Written(True, codec.decode(reply.body.get("Attributes") or write.params["Item"]))
         if reply.outcome is Outcome.CONDITION_FAILED:
@@ -69,6 +69,20 @@ def try_to_send(table: Table, write: writes.Write, *, raise_hot: bool = False) -
         elif reply.outcome is Outcome.HOT_KEY and raise_hot and not in_doubt:
             raise HotKey
         yield from table.back_off()
+
+
+def _cause_of(table: Table, write: writes.Write, error: ShardgateError) -> Flow[ShardgateError]:
+    """DynamoDB calls an update invalid if the item lacks an operand, and does not name the item."""
+    is_invalid = isinstance(error, ConfigurationError) and error._aws_code == "ValidationException"
+    if is_invalid and "Key" in write.params:
+        try:
+            for item in (yield from table.get([write.params["Key"]])):
+                codec.decode(item)
+        except DamagedShard as damage:
+            return damage
+        except ShardgateError:
+            return error
+    return error
 
 
 def read(table: Table, key: BucketKey, shards: Iterable[int]) -> Flow[Images]:
@@ -120,9 +134,24 @@ def read_family(
         family, wanted = assemble(images)
         if not wanted:
             return family
-        if wanted & images.keys():
-            wanted.add(0)  # a shard that should exist does not: the bucket may be gone
+        if absent := wanted & images.keys():
+            images.update((yield from _read_required(table, family[0], absent)))
+            wanted = set()
+            continue
         wanted |= set(range(family[0].shard_count if family else 0)) - images.keys()
+
+
+def _read_required(table: Table, member: BucketState, shards: set[int]) -> Flow[Images]:
+    """Read shards that an earlier image shows to exist, and shard 0 too if any does not.
+
+    A family loses no shard before it loses shard 0. So if that is still there, this is damage.
+    """
+    images = yield from read(table, member.key, shards)
+    if lost := [shard for shard, s in images.items() if s is None or s.family != member.family]:
+        root = images[0] = yield from read_one(table, member.key, 0)
+        if root is not None and root.family == member.family:
+            raise DamagedShard.at(member.key.item_key(min(lost))["PK"]["S"], "is missing")
+    return images
 
 
 def store(
@@ -190,7 +219,7 @@ def locate(table: Table, key: BucketKey, shard: int) -> Flow[BucketState | None]
             continue
         if donor.split_off is not None and donor.newest_child == shard:
             return transitions.child_of(donor)
-        found = yield from read_one(table, key, shard)
+        found = (yield from _read_required(table, root, {shard}))[shard]
         if found is not None and found.family == root.family:
             return found
 
@@ -210,9 +239,16 @@ def create_missing(table: Table, key: BucketKey) -> Flow[int]:
         missing = [state for state in family.values() if not state.is_stored]
         behind = missing or [state for state in family.values() if state.shard_count < count]
         if not behind:
+            yield from run_all([_forget_split(table, state) for state in family.values()])
             break
         created += sum((yield from run_all([step(state) for state in behind])))
     return created
+
+
+def _forget_split(table: Table, donor: BucketState) -> Flow[None]:
+    """Or a child that was deleted by hand would be made again, with its first tokens."""
+    if donor.split_off is not None:
+        yield from store(table, donor, transitions.refill(donor, table.env.now_ms()))
 
 
 def wcu_is_exhausted(state: BucketState, now_ms: int) -> bool:
@@ -255,4 +291,4 @@ def _evict_if_orphaned(table: Table, state: BucketState) -> Flow[None]:
     """Delete a shard that outlived its bucket. A family that has lost shard 0 never returns."""
     root = yield from read_one(table, state.key, 0)
     if root is None or root.family != state.family:
-        yield from table.request("DeleteItem", writes.delete(state))
+        yield from table.request("DeleteItem", writes.delete(codec.encode(state)))

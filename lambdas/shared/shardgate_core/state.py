@@ -14,7 +14,8 @@ NOTHING: Amounts = MappingProxyType({})
 MILLI: Final = 1000
 HOUR_MS: Final = 3_600_000
 NEVER_MS: Final = 2**62
-MAX_SHARD_COUNT: Final = 32
+SHARD_COUNTS: Final = (1, 2, 4, 8, 16, 32)
+MAX_SHARD_COUNT: Final = SHARD_COUNTS[-1]
 WCU_LIMIT_NAME: Final = "wcu"
 # What stands for the state of a shard that has no item.
 BUCKET_MISSING: Final = None

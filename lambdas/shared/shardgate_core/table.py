@@ -46,10 +46,10 @@ def check_format(item: Item) -> None:
             f"item {item['PK']['S']!r} has essential fields that this release does not know "
             f"({fields}): upgrade shardgate"
         )
-    version = int(item[FORMAT_ATTRIBUTE]["N"])
+    version = float(item.get(FORMAT_ATTRIBUTE, {}).get("N", 0))  # damage is for its decoder to find
     if version > FORMAT_VERSION:
         raise NewerFormat(
-            f"item {item['PK']['S']!r} is in format {version}, and this release knows format "
+            f"item {item['PK']['S']!r} is in format {version:g}, and this release knows format "
             f"{FORMAT_VERSION}: upgrade shardgate"
         )
 

@@ -4,10 +4,12 @@ A shard's usage hour only goes forward, so each hour closes once and its snapsho
 writing it again is harmless. Use in an hour is the difference from the snapshot before.
 """
 
+from contextlib import suppress
 from typing import Final, NamedTuple
 
-from .codec import decode_counters, number, string
-from .keys import BucketKey, Item, Kind, item_key, parse_partition, partition
+from .codec import decode, decode_counters, number, string
+from .errors import DamagedShard
+from .keys import BucketKey, Item, Kind, item_key, parse_bucket_key, parse_partition, partition
 from .schema import FORMAT_VERSION
 from .state import Amounts, BucketState
 
@@ -31,31 +33,45 @@ def totals_of(state: BucketState, retention_days: int) -> Totals:
     return Totals(state.key, series, *hours, state.counters, retention_days)
 
 
+def totals_in(item: Item, retention_days: int) -> Totals | None:
+    """From a shard's item, even a damaged one. None if it no longer says whose they are."""
+    with suppress(DamagedShard):
+        return totals_of(decode(item), retention_days)
+    try:
+        key, shard = parse_bucket_key(item["PK"]["S"])
+        series, hour = f"{shard}.{item['inc']['S']}", int(item["hr"]["N"])
+        return Totals(key, series, 0, hour, decode_counters(item), retention_days)
+    except (LookupError, ValueError):
+        return None
+
+
 def hour_key(hour: int) -> str:
     return f"{max(0, hour):08d}"
 
 
-def snapshot(old: BucketState, new: BucketState | None, retention_days: int) -> Item | None:
-    """The item to write when a shard goes from `old` to `new`, if that closes an hour.
-
-    It sorts and expires by the next hour of use, because it is that hour's baseline too.
-    """
+def snapshot_between(old: BucketState, new: BucketState | None, retention_days: int) -> Item | None:
+    """The item to write when a shard goes from `old` to `new`, if that closes an hour."""
     if not old.counters or (new is not None and new.usage_hour == old.usage_hour):
         return None
     next_hour = old.usage_hour + 1 if new is None else new.usage_hour
-    totals = totals_of(old, retention_days)
+    return snapshot(totals_of(old, retention_days), next_hour)
+
+
+def snapshot(totals: Totals, next_hour: int) -> Item:
+    """It sorts and expires by the next hour of use, because it is that hour's baseline too."""
+    key = totals.key
     return {
         **item_key(
-            partition(old.key.namespace, Kind.USAGE, old.key.entity_id),
-            f"{hour_key(next_hour)}#{totals.series}#{old.key.resource}",
+            partition(key.namespace, Kind.USAGE, key.entity_id),
+            f"{hour_key(next_hour)}#{totals.series}#{key.resource}",
         ),
-        "GSI2PK": string(old.key.resource_index_key()),
+        "GSI2PK": string(key.resource_index_key()),
         "v": number(FORMAT_VERSION),
-        "first": number(old.created_hour),
-        "hr": number(old.usage_hour),
-        "days": number(retention_days),
-        "ttl": number((next_hour + 24 * (retention_days + 1)) * 3600),
-        **{counter: number(total) for counter, total in old.counters.items()},
+        "first": number(totals.first_hour),
+        "hr": number(totals.hour),
+        "days": number(totals.retention_days),
+        "ttl": number((next_hour + 24 * (totals.retention_days + 1)) * 3600),
+        **{counter: number(total) for counter, total in totals.counters.items()},
     }
 
 

@@ -217,13 +217,14 @@ def restamp(state: BucketState, stamp: str, write_id: str) -> Write:
     return Write("UpdateItem", update.params(), write_id)
 
 
-def delete(state: BucketState) -> Item:
+def delete(item: Item) -> Item:
     """The parameters of a `DeleteItem` that spares any later item with the same key."""
-    return {
-        "Key": state.key.item_key(state.shard),
+    params: Item = {"Key": {"PK": item["PK"], "SK": item["SK"]}, "ReturnValues": "ALL_OLD"}
+    if "inc" not in item:  # it is damaged
+        return params | {"ConditionExpression": "attribute_not_exists(inc)"}
+    return params | {
         "ConditionExpression": "inc = :inc",
-        "ExpressionAttributeValues": {":inc": codec.string(state.incarnation)},
-        "ReturnValues": "ALL_OLD",
+        "ExpressionAttributeValues": {":inc": item["inc"]},
     }
 
 

@@ -167,9 +167,13 @@ def _index_query(index: str, table: Table, key: ScratchKey) -> Flow[str]:
 
 def _deletion(table: Table, key: ScratchKey) -> Flow[str]:
     state = yield from _create(table, key)
-    spared = yield from table.request("DeleteItem", writes.delete(state._replace(incarnation="-")))
+    spared = yield from table.request(
+        "DeleteItem", writes.delete(codec.encode(state._replace(incarnation="-")))
+    )
     _expect("deleting an earlier item", spared.outcome.name, Outcome.CONDITION_FAILED.name)
-    old = (yield from table.request("DeleteItem", writes.delete(state))).body.get("Attributes")
+    old = (yield from table.request("DeleteItem", writes.delete(codec.encode(state)))).body.get(
+        "Attributes"
+    )
     _expect("the deleted item", old and codec.decode(old), state)
     _expect("what is left", (yield from shards.read_one(table, key, 0)), None)
     return "returns the item, and spares a later one of the same key"

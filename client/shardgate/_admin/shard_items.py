@@ -1,0 +1,89 @@
+"""The stored shards of an entity or a resource, whether they are sound or not."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shardgate_core import codec, usage, writes
+from shardgate_core.effects import Flow
+from shardgate_core.errors import DamagedShard
+from shardgate_core.keys import BUCKET_SORT_KEY, BucketKey, Item, Kind, parse_bucket_key, partition
+from shardgate_core.schema import BY_ENTITY_INDEX, BY_RESOURCE_INDEX
+from shardgate_core.state import MAX_SHARD_COUNT, BucketState
+
+from .._policy.documents import Scope
+from .context import AdminContext, for_each
+
+_Numbers = dict[BucketKey, set[int]]
+
+
+class Stored(NamedTuple):
+    items: list[Item]
+    states: list[BucketState]  # of the items that can be read
+
+
+def place_of(item: Item) -> tuple[BucketKey, int]:
+    return parse_bucket_key(item["PK"]["S"])
+
+
+def read_all(context: AdminContext, scope: Scope) -> Flow[Stored]:
+    """Every stored shard in `scope`, including those of a known bucket that the index lacks yet."""
+    indexed = yield from _find(context, scope)
+    first = yield from _read(context, indexed)
+    counts = {key: MAX_SHARD_COUNT for key, shard in map(place_of, first.items) if shard == 0}
+    counts |= {state.key: state.shard_count for state in first.states if state.shard == 0}
+    rest = yield from _read(context, {k: set(range(n)) - indexed[k] for k, n in counts.items()})
+    return Stored(first.items + rest.items, first.states + rest.states)
+
+
+def delete(context: AdminContext, items: list[Item]) -> Flow[None]:
+    """Shard 0 goes first: without it, no other shard can be created again from its record."""
+    retention_days = yield from read_retention_days(context)
+
+    def delete_one(item: Item) -> Flow[None]:
+        table = context.table()
+        old = (yield from table.request("DeleteItem", writes.delete(item))).body.get("Attributes")
+        # The aggregator writes the same snapshot, but usage must not dip until it does.
+        if old and (totals := usage.totals_in(old, retention_days)) and totals.counters:
+            yield from table.request("PutItem", {"Item": usage.snapshot(totals, totals.hour + 1)})
+
+    yield from for_each([item for item in items if place_of(item)[1] == 0], delete_one)
+    yield from for_each([item for item in items if place_of(item)[1] != 0], delete_one)
+
+
+def read_retention_days(context: AdminContext) -> Flow[int]:
+    items = yield from context.get([usage.retention_key(context.namespace)])
+    return int(items[0]["days"]["N"]) if items else usage.DEFAULT_RETENTION_DAYS
+
+
+def _find(context: AdminContext, scope: Scope) -> Flow[_Numbers]:
+    """By GSI3 for an entity, and GSI2 for a resource. An index may lag a moment."""
+    found: _Numbers = {}
+    if scope.entity_id is None:
+        index = BY_RESOURCE_INDEX
+        index_keys = context.spread_keys(Kind.RESOURCE, scope.resource or "")
+    else:
+        index = BY_ENTITY_INDEX
+        index_keys = [partition(context.namespace, Kind.ENTITY, scope.entity_id)]
+        if scope.resource is not None:
+            found[BucketKey(context.namespace, scope.entity_id, scope.resource)] = {0}
+    for item in (yield from context.index_keys(index, index_keys, ("=", BUCKET_SORT_KEY))):
+        key, shard = place_of(item)
+        if scope.resource in (None, key.resource):
+            found.setdefault(key, {0}).add(shard)
+    return found
+
+
+def _read(context: AdminContext, wanted: _Numbers) -> Flow[Stored]:
+    keys = [key.item_key(shard) for key, numbers in wanted.items() for shard in numbers]
+    items = yield from context.get(keys)
+    return Stored(items, _sound(items))
+
+
+def _sound(items: Iterable[Item]) -> list[BucketState]:
+    states = []
+    for item in items:
+        try:
+            states.append(codec.decode(item))
+        except DamagedShard:
+            continue
+    return states
