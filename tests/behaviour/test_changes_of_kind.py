@@ -110,3 +110,31 @@ def test_one_shard_s_debt_is_paid_by_the_others_when_the_limit_turns_hard(single
     single.dynamodb.put_item(TableName=single.table, Item=root | {"tk:n": {"N": "-300000"}})
     single.admin.set_limits([KINDS["rate"]()])
     assert single.admitted(20, {"n": 100}) == 9
+
+
+def test_debts_are_pooled_once_while_the_shards_go_on_accruing(single):
+    single.admin.set_limits([Limit.per_minute("n", 10_007, soft=True)])
+    single.admin.grow_shards("e", "r", 8)
+    for amount in [150] * 8 + [12_000]:
+        single.limiter.acquire("e", "r", {"n": amount})
+        single.clock.advance(0.013)
+    single.admin.set_limits([Limit.per_minute("n", 10_007)])
+
+    def slowly(call):
+        single.clock.advance(0.005)
+        return call.forward()
+
+    single.wire.take_calls()
+    single.wire.on(lambda call: True, slowly, times=None)
+    assert single.admitted(1, {"n": 1}, limiter=single.new_limiter(timeout=5)) == 0
+    assert [call.operation for call in single.wire.calls].count("TransactWriteItems") == 1
+
+
+@pytest.mark.parametrize(
+    ("quota", "used", "rate", "left"), [(1000, 900, 50, 50), (100, 1, 900, 99)]
+)
+def test_a_quota_that_becomes_a_rate_keeps_what_was_left(box, quota, used, rate, left):
+    begin(box, Limit.quota("n", quota, reset="month"), 1)
+    box.limiter().acquire("e", "r", {"n": used})
+    box.admin().set_limits([Limit.per_day("n", rate)])
+    assert balance(box) == left

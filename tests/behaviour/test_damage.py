@@ -18,9 +18,15 @@ DAMAGES = {
     "text for a counter": {"tc:n": {"S": "many"}},
     "text for the format": {"v": {"S": "one"}},
     "no JSON": {"st": {"S": "["}},
+    "no stamp": {"ps": {"S": "x"}},
+    "format 0": {"v": {"N": "0"}},
+    "a closed fast path": {"vu": {"N": "0"}},
+    "an empty incarnation": {"inc": {"S": ""}},
+    "text for a capacity": {"st": {"S": '[[0,1000,"c",0,0,0,null],["n","many"]]'}},
+    "a rate with no period": {"st": {"S": '[[0,1000,"c",0,0,0,null],["n",5,5]]'}},
     "three shards": {"shard_count": {"N": "3"}},
 }
-SOME = ["deleted", "no st", "no tk:n", "no v"]
+SOME = ["deleted", "no st", "no stamp", "format 0"]
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from shardgate import Limit, RateLimitExceeded, ResourceDisabled
+from shardgate import Limit, RateLimiter, RateLimitExceeded, ResourceDisabled
 from shardgate._admission.request import make_chain_key
 from shardgate._local import in_process
 from shardgate._model import lru
@@ -136,7 +136,9 @@ def test_allow_holds_unmetered_requests_to_the_last_image_less_their_own_use(box
 def test_a_read_that_a_debit_overtook_does_not_bring_its_tokens_back(box):
     box.admin().set_limits([Limit.quota("n", 10, reset="day")], "e")
     crowd = warm_crowd(box, on_unavailable="allow")
-    crowd.limiter.acquire("e", "r", {"n": 1})
+    crowd.limiter.acquire("e", "r", {"n": 0.5})
+    ahead = RateLimiter(box._table_name, clock=lambda: box.clock() + 0.2, transport=box._backend)
+    ahead.acquire("e", "r", {"n": 0.5})
     serve, held = crowd.table.send, []
     crowd.table.send = lambda call, deliver: held.append((deliver, in_process.perform(call)))
     runtime, engine = crowd.limiter._in_process.get()

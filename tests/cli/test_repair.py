@@ -81,7 +81,7 @@ def test_doctor_finds_damage_and_reset_mends_it(doctor, shardgate, single, how, 
     assert doctor() == (1, {"buckets": "failed"})
     assert SHARD_1 in shardgate("doctor --json --all-buckets").out
     assert shardgate("reset e r --yes").code == 0
-    assert doctor() == (0, {})
+    assert doctor() == (0, {} if may_scan else {"buckets": "warning"})
 
 
 def test_replay_restores_usage_and_keeps_what_fails(shardgate):

@@ -19,7 +19,8 @@ sizes = st.integers(0, 10**18)
 
 @st.composite
 def limit_states(draw, name):
-    numbers = draw(millitokens), draw(sizes), draw(sizes)
+    refill = draw(sizes)
+    numbers = draw(millitokens), refill, max(draw(sizes), min(refill, 1))  # a rate has a period
     rule = Rule(name, *numbers, draw(st.booleans()), draw(st.booleans()), draw(sizes), draw(sizes))
     return LimitState(rule, draw(signed), draw(sizes), draw(sizes), dormant=draw(st.booleans()))
 

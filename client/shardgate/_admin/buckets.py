@@ -85,11 +85,11 @@ def reset(context: AdminContext, key: BucketKey) -> Flow[None]:
     try:
         family = yield from shards.read_family(context.table(), key)
     except DamagedShard:
-        family = {}
-    # What is no part of the family was left by one that lost its shard 0, and would never expire.
-    strays = [item for item in items if shard_items.place_of(item)[1] not in family]
-    if strays:
+        return (yield from shard_items.delete(context, items))
+    # Those of a family that lost its shard 0 would never expire.
+    if strays := [item for item in items if shard_items.place_of(item)[1] not in family]:
         yield from shard_items.delete(context, strays)
+    return None
 
 
 def grow(context: AdminContext, key: BucketKey, count: int) -> Flow[None]:

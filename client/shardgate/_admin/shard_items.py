@@ -47,7 +47,11 @@ def delete(context: AdminContext, items: list[Item]) -> Flow[None]:
             yield from table.request("PutItem", {"Item": usage.snapshot(totals, totals.hour + 1)})
 
     yield from for_each([item for item in items if place_of(item)[1] == 0], delete_one)
-    yield from for_each([item for item in items if place_of(item)[1] != 0], delete_one)
+    others = [item for item in items if place_of(item)[1] != 0]
+    # A bucket may have been made again since its shard 0 was read, and must keep its shards.
+    roots = yield from _read(context, {place_of(item)[0]: {0} for item in others})
+    alive = {root.family for root in roots.states}
+    yield from for_each([i for i in others if i.get("fam", {}).get("S") not in alive], delete_one)
 
 
 def read_retention_days(context: AdminContext) -> Flow[int]:

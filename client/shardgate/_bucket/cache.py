@@ -54,7 +54,7 @@ class View:
             known is not None
             and self._seen_ms[state.shard] > asked_ms
             and (known.incarnation, known.generation) == (state.incarnation, state.generation)
-            and known.used_ms > state.used_ms
+            and known.wcu < state.wcu  # which every write lowers, whatever its clock says
         )
 
     def trusted(self, spec: BucketSpec, now_ms: int) -> dict[int, BucketState]:

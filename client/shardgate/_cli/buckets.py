@@ -119,7 +119,7 @@ def top(
 
 
 def known_resources(admin: Admin) -> list[str]:
-    """No role may scan the table, so buckets are found through the resources that limits name."""
+    """The stack's policies allow no scan, so buckets are found by the resources of limits."""
     return sorted({level.resource for level in admin.list_limits() if level.resource})
 
 

@@ -7,12 +7,13 @@ from typing import Final
 from botocore.exceptions import ClientError
 
 from shardgate_core import codec, keys, schema
-from shardgate_core.errors import ConfigurationError, DamagedShard
+from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BucketKey, Item
 
 from .buckets import known_resources
 from .finding import Finding
 from .options import Options
+from .output import count
 
 _MOST_ITEMS: Final = 20_000
 _PAGE_ITEMS: Final = 1000
@@ -20,22 +21,25 @@ _MOST_NAMED: Final = 5
 
 
 def check_buckets(options: Options, is_thorough: bool) -> Finding:
-    most_items = None if is_thorough else _MOST_ITEMS
+    most_items, may_scan = None if is_thorough else _MOST_ITEMS, True
     try:
-        items, where = list(islice(_scan(options), most_items)), ""
+        items = list(islice(_scan(options), most_items))
     except ClientError as error:
         if error.response["Error"]["Code"] != "AccessDeniedException":
             raise
-        items = list(islice(_by_known_resources(options), most_items))
-        where = ", on the resources that limits name, as this role may not scan"
+        items, may_scan = list(islice(_by_known_resources(options), most_items)), False
     prefix = keys.prefix(options.namespace, keys.Kind.BUCKET)
     shards = [i for i in items if i["PK"]["S"].startswith(prefix) and _is_shard(i)]
     if faults := sorted(_faults(options, shards)):
         more = f"; and {len(faults) - _MOST_NAMED} more" * (len(faults) > _MOST_NAMED)
         return Finding("failed", "; ".join(faults[:_MOST_NAMED]) + more, "Reset each bucket.")
+    detail = f"{count(len(shards), 'shard')}, all sound"
+    if not may_scan:
+        detail += ", on the resources that limits name; any others were not seen"
+        return Finding("warning", detail, "Allow this role dynamodb:Scan to check them all.")
     if len(items) == most_items:
-        where += f", among the first {most_items:,} items (--all-buckets reads the rest)"
-    return Finding("ok", f"{len(shards):,} sound{where}")
+        detail += f", among the first {most_items:,} items; --all-buckets reads the rest"
+    return Finding("ok", detail)
 
 
 def _is_shard(item: Item) -> bool:
@@ -72,7 +76,7 @@ def _faults(options: Options, items: list[Item]) -> set[str]:
     for item in items:
         try:
             state = codec.decode(item)
-        except ConfigurationError as error:
+        except DamagedShard as error:
             faults.add(str(error))
         else:
             sharded |= {state.key} if state.shard_count > 1 else set()

@@ -82,9 +82,8 @@ def spendable(state: BucketState, now_ms: int) -> dict[str, int]:
     others have been emptied. Once it is in debt, it takes any amount.
     """
     held = balances(state, now_ms)
-    for name, amount in soft_balances(state, now_ms).items() if state.shard_count > 1 else ():
-        if amount >= 0:
-            held[name] = amount
+    if state.shard_count > 1:
+        held |= {name: n for name, n in soft_balances(state, now_ms).items() if n >= 0}
     return held
 
 

@@ -6,6 +6,7 @@ Whatever a later release added to either rides on the state, and is written back
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
@@ -38,6 +39,9 @@ _FIXED_ATTRIBUTES: Final = frozenset(
     | {"shard_count", "ps", "st", "rf", "vu", "wt", "ru", "rm", "ttl", *WRITE_ID_ATTRIBUTES}
 )
 _REQUIRED_ATTRIBUTES: Final = _FIXED_ATTRIBUTES - {"ttl"}
+_STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:")
+_FAMILY: Final = re.compile(r"[^.]+")
+_WRITERS: Final = frozenset(Writer)
 _HEADER_CELLS: Final = 7
 _LIMIT_CELLS: Final = 9
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
@@ -130,8 +134,8 @@ def encode_generation(state: BucketState) -> Item:
 def decode(item: Item) -> BucketState:
     check_format(item)
     try:
-        return _decode(item)
-    except (LookupError, ValueError, TypeError) as error:
+        return _checked(_decode(item), item)
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
         lacking = sorted(_REQUIRED_ATTRIBUTES - item.keys())
         fault = f"lacks {', '.join(lacking)}" if lacking else f"cannot be read ({error!r})"
         raise DamagedShard.at(item.get("PK", {}).get("S", ""), fault) from error
@@ -139,13 +143,6 @@ def decode(item: Item) -> BucketState:
 
 def _decode(item: Item) -> BucketState:
     bucket_key, shard = parse_bucket_key(item["PK"]["S"])
-    shard_count = int(item["shard_count"]["N"])
-    if shard_count not in SHARD_COUNTS or shard >= shard_count:
-        raise ValueError(f"shard_count is {shard_count}")
-    # Only conditions and indexes use these, so their loss would show as writes that never pass.
-    for attribute, kind in (("v", "N"), ("vu", "N"), ("GSI2PK", "S"), ("GSI3PK", "S")):
-        if kind not in item[attribute]:
-            raise TypeError(attribute)
     header, packed_limits, unknown = _unpack(item["st"]["S"])
     epoch, wcu_per_second, created_by, created_hour, split_ms, held, split_off = header
     limits, recent = {}, []
@@ -163,7 +160,7 @@ def _decode(item: Item) -> BucketState:
     return BucketState(
         key=bucket_key,
         shard=shard,
-        shard_count=shard_count,
+        shard_count=int(item["shard_count"]["N"]),
         family=item["fam"]["S"],
         incarnation=item["inc"]["S"],
         stamp=item["ps"]["S"],
@@ -188,6 +185,24 @@ def _decode(item: Item) -> BucketState:
         held=bool(held),
         unknown=unknown,
     )
+
+
+def _checked(state: BucketState, item: Item) -> BucketState:
+    """A wrong value would otherwise show later: as a bare error, or as writes that never pass."""
+    is_sound = {
+        "v": int(item["v"]["N"]) == FORMAT_VERSION,
+        "vu": int(item["vu"]["N"]) == state.valid_until_ms,
+        "shard_count": state.shard_count in SHARD_COUNTS and state.shard < state.shard_count,
+        "ps": _STAMP.match(state.stamp),
+        "fam": _FAMILY.fullmatch(state.family),
+        "inc": state.incarnation,
+        "w0": state.write_ids[0][:1] in _WRITERS,
+        "GSI2PK": item["GSI2PK"]["S"],
+        "GSI3PK": item["GSI3PK"]["S"],
+    }
+    if not all(is_sound.values()):
+        raise ValueError(", ".join(name for name in is_sound if not is_sound[name]) + " is wrong")
+    return state
 
 
 def decode_counters(item: Item) -> dict[str, int]:
@@ -229,10 +244,14 @@ def _pack(state: BucketState) -> str:
 def _unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], _Unknown | None]:
     header, *rows = json.loads(packed)
     header[2] = Writer(header[2])
+    _check_whole([*header[:2], *header[3:6], *(header[6] or ())])
     limits, added_cells, added_flags = [], {}, {}
     for row in rows:
         cells = (row + [0] * _LIMIT_CELLS)[:_LIMIT_CELLS]
         name, capacity, refill, period_ms, carry, flags, until_ms, slowest, bonus = cells
+        _check_whole(cells[1:])
+        if refill < 0 or (refill and period_ms <= 0):
+            raise ValueError(f"the rate of {name!r} is wrong")
         soft, inline = bool(flags & _SOFT), bool(flags & _INLINE)
         rule = Rule(name, capacity, refill, period_ms, soft, inline, until_ms, slowest)
         limits.append((rule, carry, bonus, bool(flags & _DORMANT)))
@@ -242,6 +261,12 @@ def _unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], 
             added_flags[name] = flags & ~_KNOWN_FLAGS
     added = header[_HEADER_CELLS:], added_cells, added_flags
     return header[:_HEADER_CELLS], limits, _Unknown(*added) if any(added) else None
+
+
+def _check_whole(cells: Iterable[object]) -> None:
+    for cell in cells:
+        if not isinstance(cell, int):
+            raise TypeError(f"st has {cell!r} for a whole number")
 
 
 def _slot_room(state: BucketState, packed: str) -> int:

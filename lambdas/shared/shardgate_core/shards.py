@@ -127,18 +127,17 @@ def read_family(
 ) -> Flow[Family]:
     """Every shard of a bucket thought to have `count`, reading all but the `known` ones."""
     images: Images = dict(known or {})
-    wanted = {shard for shard in range(count) if shard not in images}
+    if unknown := set(range(count)) - images.keys():
+        images |= yield from read(table, key, unknown)
     while True:
-        if wanted:
-            images.update((yield from read(table, key, wanted)))
         family, wanted = assemble(images)
         if not wanted:
             return family
         if absent := wanted & images.keys():
-            images.update((yield from _read_required(table, family[0], absent)))
-            wanted = set()
-            continue
-        wanted |= set(range(family[0].shard_count if family else 0)) - images.keys()
+            images |= yield from _read_required(table, family[0], absent)
+        else:
+            expected = range(family[0].shard_count) if family else ()
+            images |= yield from read(table, key, {*wanted, *expected} - images.keys())
 
 
 def _read_required(table: Table, member: BucketState, shards: set[int]) -> Flow[Images]:

@@ -148,10 +148,12 @@ def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
     """Pay each limit's debts from its other shards, and release the shards. Sums are unchanged."""
     states = _in_one_period(states)
     limits = {state.shard: dict(state.limits) for state in states}
+    is_held = any(state.held for state in states)
     for name, term in {(r.name, state.term(r.name)) for state in states for r in state.rules}:
         peers = [state for state in states if state.term(name) == term]
         tokens = [state.limits[name].tokens for state in peers]
-        if min(tokens) < 0:
+        # A rate's shards even out as they accrue, so only a change that closed them calls for it.
+        if min(tokens) < 0 and (is_held or peers[0].limits[name].rule.is_quota):
             for shard, part in _by_share(sum(tokens), peers).items():
                 limits[shard][name] = limits[shard][name]._replace(tokens=part)
     return [_with_limits(state._replace(held=False), limits[state.shard]) for state in states]
