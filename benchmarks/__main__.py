@@ -6,15 +6,28 @@ import contextlib
 import logging
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 
 from shardgate._local.emulator import Emulator
 
-from . import billing, chart, cpu, overload, scale
+from . import at_the_limit, billing, chart, cpu, overload, scale
 from .meter import Meter
 from .overheads import OVERHEADS
 from .subjects import Peer, Shardgate
 from .workloads import WORKLOADS
+
+IN_VIRTUAL_TIME = {
+    "scale": {"surge": scale.surge, "partitions": scale.shared_partitions, "swings": scale.swings},
+    "at_the_limit": {
+        "bursts": at_the_limit.bursts,
+        **{
+            f"{fraction:.0%}, {clients}": partial(at_the_limit.held_shards, fraction, clients)
+            for fraction, clients in [(0.02, 8), (0.1, 8), (0.5, 8), (0.1, 1), (0.1, 100)]
+        },
+        "after a spike": at_the_limit.after_a_spike,
+    },
+}
 
 
 def show(benchmark, subject, figures):
@@ -42,7 +55,7 @@ def fresh_emulator():
 
 def main():
     benchmarks = {benchmark.__name__: benchmark for benchmark in [*WORKLOADS, *OVERHEADS]}
-    known = [*benchmarks, "client_cpu", "overload", "million_ids", "scale"]
+    known = [*benchmarks, "client_cpu", "overload", "million_ids", *IN_VIRTUAL_TIME]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names", nargs="*", help=f"by default, all but million_ids: {', '.join(known)}"
@@ -76,8 +89,9 @@ def main():
             show(f"overload: {offer.__name__}", mode, figures)
     if "million_ids" in names:
         show("million_ids", Shardgate.name, overload.in_new_process(overload.million_ids))
-    if "scale" in names:
-        show("scale", Shardgate.name, scale.run())
+    for name in [name for name in names if name in IN_VIRTUAL_TIME]:
+        for case, benchmark in IN_VIRTUAL_TIME[name].items():
+            show(name, case, benchmark())
     if arguments.chart:
         arguments.chart.write_text(chart.render(costs))
 

@@ -1,5 +1,6 @@
 """What DynamoDB would bill for a call, by AWS's published rules."""
 
+import hashlib
 import math
 from collections import Counter
 
@@ -66,10 +67,14 @@ def cost(units):
 
 
 class KeyCaps:
-    """Lets each partition key take so many writes a second, failed ones included."""
+    """Lets each key take so many writes a second, failed ones included.
 
-    def __init__(self, writes_per_second):
+    With `partitions`, keys are hashed onto that many, and each partition has the cap instead.
+    """
+
+    def __init__(self, writes_per_second, partitions=None):
         self._rate = writes_per_second
+        self._partitions = partitions
         self._buckets = {}
 
     def throttles(self, operation, request, now):
@@ -77,12 +82,17 @@ class KeyCaps:
             return False
         actions = [a for item in request.get("TransactItems", []) for a in item.values()]
         keys = [(a.get("Key") or a["Item"])["PK"]["S"] for a in actions or [request]]
-        return not all(self._take(key, now) for key in keys)
+        return not all(self._take(self._place(key), now) for key in keys)
 
-    def _take(self, key, now):
-        tokens, then = self._buckets.get(key, (self._rate, now))
+    def _place(self, key):
+        if self._partitions is None:
+            return key
+        return int.from_bytes(hashlib.md5(key.encode()).digest()) % self._partitions
+
+    def _take(self, place, now):
+        tokens, then = self._buckets.get(place, (self._rate, now))
         tokens = min(self._rate, tokens + (now - then) * self._rate)
-        self._buckets[key] = (tokens - (tokens >= 1), now)
+        self._buckets[place] = (tokens - (tokens >= 1), now)
         return tokens >= 1
 
 

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from shardgate import MAX_SHARD_COUNT, Limit, RateLimiter, RateLimitExceeded, Repository
-from tests.support.wire import throttle
 from tests.support.world import START, in_threads, refusal, steer
 
 ONE = {"n": 1}
@@ -79,7 +78,7 @@ def test_a_gather_that_loses_a_race_gives_everything_back(world):
 
 
 @pytest.mark.parametrize("speculative", [True, False])
-def test_exhausting_wcu_doubles_at_most_every_few_seconds_up_to_32(racing, speculative):
+def test_exhausting_wcu_in_no_time_at_all_doubles_once_each_time_up_to_32(racing, speculative):
     w = racing
     w.admin.set_limits([Limit.per_day("n", 10**6)])
     limiter = w.new_limiter(wcu_per_second=2, speculative_writes=speculative)
@@ -104,24 +103,6 @@ def test_no_doubling_where_a_share_would_hold_too_few_requests(world):
     world.admin.set_limits([Limit.per_minute("n", 700)])
     assert world.admitted(8, {"n": 100}, limiter=world.new_limiter(wcu_per_second=2)) == 7
     assert shard_count(world) == 1
-
-
-@pytest.mark.parametrize(
-    ("reason", "code", "expected"),
-    [
-        ("TableWriteKeyRangeThroughputExceeded", "ThrottlingException", 2),
-        ("TableWriteKeyRangeThroughputExceeded", "ProvisionedThroughputExceededException", 2),
-        ("IndexWriteKeyRangeThroughputExceeded", "ThrottlingException", 1),
-        ("TableWriteMaxOnDemandThroughputExceeded", "ThrottlingException", 1),
-        ("TableWriteAccountLimitExceeded", "RequestLimitExceeded", 1),
-    ],
-)
-def test_only_a_key_range_throttle_doubles(racing, reason, code, expected):
-    racing.admin.set_limits([Limit.per_minute("n", 100)])
-    racing.limiter.acquire("e", "r", ONE)
-    racing.wire.on("UpdateItem", throttle(reason, code), times=3)
-    racing.limiter.acquire("e", "r", ONE)
-    assert (shard_count(racing), racing.balance("n")) == (expected, 98)
 
 
 def test_the_draw_is_uniform_over_the_shards_not_known_short():

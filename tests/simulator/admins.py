@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardgate._admin import buckets, entities, policies, usage
+from shardgate._admin import buckets, entities, policies, resharding, usage
 from shardgate._admin.context import AdminContext
 from shardgate._policy.documents import Scope
 from shardgate_core.effects import Sleep
@@ -46,7 +46,7 @@ class Operator(Process):
                 yield from self._set(Scope(ORG, ALL_RESOURCES), [scaled(limits[-1], 2)])
             if (count := self._scenario.first_shard_count) > 1:
                 key = BucketKey(NAMESPACE, self._scenario.entities[0], RESOURCE)
-                yield from buckets.grow(self._context, key, count)
+                yield from resharding.grow(self._context, key, count)
 
         self._run("set_up", flow())
 
@@ -121,7 +121,7 @@ class Operator(Process):
 
     def _grow(self, scope):
         count = self.rng.choice([2, 2, 2, 4, 4, 4, 8, 8, 32])
-        return buckets.grow(self._context, BucketKey(NAMESPACE, *scope), count)
+        return resharding.grow(self._context, BucketKey(NAMESPACE, *scope), count)
 
     def _delete(self, scope):
         yield from entities.delete(self._context, scope.entity_id)

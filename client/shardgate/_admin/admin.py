@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import Any, Final, TypeVar, get_args
 
 from shardgate_core.effects import Flow
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.keys import ALL_RESOURCES, BucketKey, check_namespace
-from shardgate_core.state import HOUR_MS, MAX_SHARD_COUNT, Writer
+from shardgate_core.state import HOUR_MS, MAX_SHARD_COUNT, SHARD_COUNTS, Writer
 from shardgate_core.table import Environment
 
 from .._model.limit import Limit, check_limits
@@ -32,13 +32,15 @@ from .._policy.documents import Level, Scope
 from .._runtime.connection import Connection, TransportName
 from .._runtime.interface import Backend, NoAnswer, Runtime
 from .._runtime.process import PerProcess
-from . import audit, buckets, entities, policies, stored_limits, table_setup, usage
+from . import audit, buckets, entities, policies, resharding, stored_limits, table_setup, usage
 from .audit import AuditEntry
 from .context import AdminContext
 from .entities import Entity
 from .policies import Explanation, StoredLimits
 
 T = TypeVar("T")
+
+_LONGEST_HOLD_SECONDS: Final = 10 * 366 * 86_400
 
 
 class Admin:
@@ -154,12 +156,20 @@ class Admin:
         once = uuid.uuid4().hex if idempotency_key is None else idempotency_key
         return self._run(buckets.top_up, key, checked, check_text("idempotency_key", once, 512))
 
-    def grow_shards(self, entity_id: str, resource: str, count: int) -> None:
-        """Spread a bucket over at least `count` shards ahead of a load. There is no way back."""
-        check_number("count", count, least=1, most=MAX_SHARD_COUNT)
-        if not isinstance(count, int) or count & (count - 1):
-            raise ValueError(f"count must be a power of two up to {MAX_SHARD_COUNT}, not {count}")
-        self._run(buckets.grow, self._key(entity_id, resource), count)
+    def grow_shards(
+        self, entity_id: str, resource: str, count: int, *, hold_seconds: float = 86_400
+    ) -> None:
+        """Spread a bucket over at least `count` shards ahead of a load.
+
+        It is not merged below `count` for `hold_seconds`, which replaces any earlier hold.
+        """
+        seconds = check_number("hold_seconds", hold_seconds, most=_LONGEST_HOLD_SECONDS)
+        key = self._key(entity_id, resource)
+        self._run(resharding.grow, key, _shard_count(count), round(seconds * 1000))
+
+    def shrink_shards(self, entity_id: str, resource: str, count: int = 1) -> None:
+        """Merge a bucket into at most `count` shards now, ending a hold on more."""
+        self._run(resharding.shrink, self._key(entity_id, resource), _shard_count(count))
 
     def status(self, entity_id: str, resource: str) -> Status:
         """One bucket, without its ancestors, which `RateLimiter.peek` includes."""
@@ -277,6 +287,13 @@ def store_planned_limits(
     action = "set_limits" if limits else "delete_limits"
     change = partial(stored_limits.change, is_planned=True)
     admin._run(change, action, scope, stored_limits.setting(limits, merge=merge))
+
+
+def _shard_count(count: int) -> int:
+    check_number("count", count, least=1, most=MAX_SHARD_COUNT)
+    if not isinstance(count, int) or count not in SHARD_COUNTS:
+        raise ValueError(f"count must be a power of two up to {MAX_SHARD_COUNT}, not {count}")
+    return count
 
 
 def _limit_names(names: Iterable[str]) -> set[str]:

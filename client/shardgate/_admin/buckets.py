@@ -83,26 +83,13 @@ def reset(context: AdminContext, key: BucketKey) -> Flow[None]:
     yield from change_now(context, "reset", scope, lambda x: x._replace(resets=x.resets + 1))
     items = (yield from shard_items.read_all(context, scope)).items
     try:
-        family = yield from shards.read_family(context.table(), key)
+        yield from shards.read_family(context.table(), key)
     except DamagedShard:
         return (yield from shard_items.delete(context, items))
-    # Those of a family that lost its shard 0 would never expire.
-    if strays := [item for item in items if shard_items.place_of(item)[1] not in family]:
-        yield from shard_items.delete(context, strays)
-    return None
-
-
-def grow(context: AdminContext, key: BucketKey, count: int) -> Flow[None]:
-    table = context.table()
-    spec = spec_for(key, (yield from read_documents(table, context.namespace, subjects_of(key))))
-    while (root := (yield from _root(table, spec))).shard_count < count:
-        write = writes.rewrite(
-            root, transitions.split(root, table.env.now_ms()), NO_DELTA, shards.new_write_id(table)
-        )
-        counts = {"shard_count": root.shard_count}, {"shard_count": 2 * root.shard_count}
-        change = audit.Audited("grow_shards", Scope(key.entity_id, key.resource), *counts)
-        yield from audit.commit(context, table, change, [("Update", write.params)])
-    yield from shards.create_missing(context.table(), key)
+    # Those of a bucket that lost its shard 0 would never expire.
+    return (
+        yield from shard_items.delete(context, [i for i in items if shard_items.place_of(i)[1]])
+    )
 
 
 def top_up(
@@ -124,7 +111,7 @@ def top_up(
         spec = spec_for(key, found)
         stored = yield from shards.read_one(table, key, 0)
         _check_limited(key, amounts, spec.sizing_as_stored(stored).rules_at(table.env.now_ms()))
-        root = yield from _root(table, spec_for(key, found | {scope.subject: document}))
+        root = yield from stored_root(table, spec_for(key, found | {scope.subject: document}))
         if spec.is_older_than(root):
             continue
         current = transitions.advance(root, spec.sizing_as_stored(root), table.env.now_ms())
@@ -160,7 +147,7 @@ def _top_up_receipt(
     }
 
 
-def _root(table: Table, spec: BucketSpec) -> Flow[BucketState]:
+def stored_root(table: Table, spec: BucketSpec) -> Flow[BucketState]:
     """Shard 0, stored and ready for a new generation."""
     root = yield from shards.read_one(table, spec.key, 0)
     while root is None:

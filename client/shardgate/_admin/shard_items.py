@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardgate_core import codec, usage, writes
+from shardgate_core import codec, families, usage, writes
 from shardgate_core.effects import Flow
 from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BUCKET_SORT_KEY, BucketKey, Item, Kind, parse_bucket_key, partition
@@ -35,8 +35,33 @@ def read_all(context: AdminContext, scope: Scope) -> Flow[Stored]:
     return Stored(first.items + rest.items, first.states + rest.states)
 
 
+def read_totals(context: AdminContext, scope: Scope) -> Flow[list[Item]]:
+    """As `read_all`. A merge moves usage between shards, so none is read on both sides of one."""
+    stored = yield from read_all(context, scope)
+    torn = _torn_by_a_merge(stored.states)
+    items = [item for item in stored.items if place_of(item)[0] not in torn]
+    again = yield from _read(context, {key: set(range(MAX_SHARD_COUNT)) for key in torn})
+    return items + again.items
+
+
+def _torn_by_a_merge(states: list[BucketState]) -> set[BucketKey]:
+    roots = {state.key: state.family for state in states if state.shard == 0}
+    return {
+        state.key
+        for state in states
+        if (root := roots.get(state.key))
+        and (
+            families.succeeds(state.family, root)
+            or (families.succeeds(root, state.family) and not state.is_tombstone)
+        )
+    }
+
+
 def delete(context: AdminContext, items: list[Item]) -> Flow[None]:
-    """Shard 0 goes first: without it, no other shard can be created again from its record."""
+    """Shard 0 goes first: without it, no other shard can be created again from its record.
+
+    The shards of a bucket whose shard 0 stays, or has been made again meanwhile, are spared.
+    """
     retention_days = yield from read_retention_days(context)
 
     def delete_one(item: Item) -> Flow[None]:
@@ -48,10 +73,10 @@ def delete(context: AdminContext, items: list[Item]) -> Flow[None]:
 
     yield from for_each([item for item in items if place_of(item)[1] == 0], delete_one)
     others = [item for item in items if place_of(item)[1] != 0]
-    # A bucket may have been made again since its shard 0 was read, and must keep its shards.
     roots = yield from _read(context, {place_of(item)[0]: {0} for item in others})
-    alive = {root.family for root in roots.states}
-    yield from for_each([i for i in others if i.get("fam", {}).get("S") not in alive], delete_one)
+    alive = {root.lineage for root in roots.states}
+    strays = [i for i in others if families.lineage_of(i.get("fam", {}).get("S", "")) not in alive]
+    yield from for_each(strays, delete_one)
 
 
 def read_retention_days(context: AdminContext) -> Flow[int]:

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from shardgate_core.effects import Flow
 from shardgate_core.keys import ALL_RESOURCES, Kind, partition
 from shardgate_core.schema import BY_RESOURCE_INDEX
-from shardgate_core.state import HOUR_MS, OWN_USE
+from shardgate_core.state import HOUR_MS, NEVER_MS, OWN_USE
 from shardgate_core.usage import Totals, decode_snapshot, hour_key, totals_in
 
 from .._model.usage import Dimension, UsageRow, UsageWindow
@@ -54,17 +54,19 @@ def read_usage(context: AdminContext, query: UsageQuery) -> Flow[list[UsageRow]]
     return [
         UsageRow(
             datetime.fromtimestamp(start, ZoneInfo(query.tz)),
-            {name: from_milli(amount) for name, amount in sorted(consumed.items())},
+            {name: from_milli(amount) for name, amount in sorted(consumed.items()) if amount},
             entity_id,
             resource,
         )
         for (start, entity_id, resource), consumed in sorted(sums.items())
+        if any(consumed.values())  # what a merge moves comes to nothing
     ]
 
 
 def _read_series(context: AdminContext, query: UsageQuery) -> Flow[_Series]:
-    """Live counters first: an hour that closes meanwhile then shows up as a later snapshot."""
+    """As of the reading of the live counters: snapshots only say what came before those."""
     scope, series = query.scope, _Series()
+    live_hours: dict[tuple[str, str, str], int] = {}
 
     def add(all_totals: list[Totals]) -> None:
         for totals in all_totals:
@@ -73,16 +75,19 @@ def _read_series(context: AdminContext, query: UsageQuery) -> Flow[_Series]:
             if key.resource == scope.resource or (
                 not scope.resource and key.resource != ALL_RESOURCES
             ):
-                series.setdefault((*key[1:], totals.series), {})[totals.hour] = totals
+                name = key.entity_id, key.resource, totals.series
+                if totals.hour < live_hours.get(name, NEVER_MS):
+                    series.setdefault(name, {})[totals.hour] = totals
 
     retention_days = yield from shard_items.read_retention_days(context)
-    for item in (yield from shard_items.read_all(context, scope)).items:
+    for item in (yield from shard_items.read_totals(context, scope)):
         if totals := totals_in(item, retention_days):
             add([totals])
         else:
             logger.warning(
                 "left out the latest usage of item %r, which is damaged", item["PK"]["S"]
             )
+    live_hours.update((name, max(hours)) for name, hours in series.items())
     add((yield from _snapshots(context, scope, query.first_hour)))
     # If the stream is behind, the last snapshot before the range may sort outside it.
     lacking = {

@@ -99,7 +99,7 @@ def _write_difference(context: Context, account: Account, deadline: float) -> Fl
     try:
         yield from run_all(flows)
     finally:
-        account.reading = account.last_seen(context.env.now_ms())
+        account.reading = account.view.estimate(account.link.spec, context.env.now_ms())
 
 
 def _refund(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:

@@ -82,6 +82,6 @@ def open_ledger(
     now_ms, accounts = env.now_ms(), []
     for claim in claims:
         receipts = results[claim].receipts if claim in results else ()
-        reading = claim.last_seen(now_ms) if receipts else None
+        reading = claim.estimate(now_ms) if receipts else None
         accounts.append(Account(claim.link, claim.view, claim.amounts, receipts, reading))
     return Ledger(chain, accounts, demand, env)

@@ -40,7 +40,7 @@ def refused(
             f"the limits of {key.entity_id!r} on {key.resource!r} will never cover this request"
         )
     shown = [
-        (refusals[claim].reading if claim in refusals else claim.last_seen(now_ms), claim.amounts)
+        (refusals[claim].reading if claim in refusals else claim.estimate(now_ms), claim.amounts)
         for claim in claims
     ]
     return Refused(claims, slowest, refusal, shown, now_ms)

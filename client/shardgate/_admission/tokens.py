@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardgate_core.effects import Flow
 from shardgate_core.state import Amounts
 
+from .._bucket import sampling
 from .._bucket.buckets import Buckets
 from .._bucket.cache import View
 from .._bucket.reading import Reading, Refusal
@@ -40,7 +41,7 @@ class TokenClaim:
             return Result()
         failure: Refusal | Exception | None
         try:
-            family = yield from bucket.survey(known)
+            family = yield from sampling.look_for(bucket, self.amounts, known)
             yield from bucket.catch_up(family.values())
             is_disabled = bucket.spec.policy.disabled
             failure = (
@@ -57,6 +58,9 @@ class TokenClaim:
 
     def last_seen(self, now_ms: int) -> Reading:
         return self.view.reading(self.link.spec, now_ms)
+
+    def estimate(self, now_ms: int) -> Reading:
+        return self.view.estimate(self.link.spec, now_ms)
 
     def too_large(self) -> RequestTooLarge | None:
         key, policy, _ = self.link.spec

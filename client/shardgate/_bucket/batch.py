@@ -6,18 +6,18 @@ from typing import Final
 
 from shardgate_core import transitions
 from shardgate_core.effects import Flow
-from shardgate_core.shards import HotKey
+from shardgate_core.shards import Family, HotKey
 from shardgate_core.state import BUCKET_MISSING, MAX_SHARD_COUNT, Amounts, BucketState
 
 from .._model.events import Route
 from .._policy.chain import disabled_error
-from . import steps
+from . import resharding, sampling, steps
 from .bucket import Bucket
-from .gather import gather
-from .reading import Refusal
+from .gather import gather, take_as_debt
+from .reading import Refusal, is_wide
 from .receipts import Debited, Receipt
 from .steps import Opening, Step
-from .withdrawals import Cost, Debit, Result, Withdrawal, delta_of
+from .withdrawals import Cost, Debit, Result, Withdrawal, delta_of, typical_of
 
 _SHARDS_TRIED: Final = 3
 
@@ -35,21 +35,22 @@ class Batch:
         self._withdrawals = withdrawals
         self._give_back = give_back
         self._route: Route = "local"
-        self._doubled_to: int | None = None  # until a result has told of it
+        self._resharded = Cost()  # until a result has told of it
 
     def serve(self) -> Flow[None]:
         try:
             while self._pending():
                 try:
                     yield from self._try_shards()
-                except HotKey:
-                    yield from self._cool_down()
+                except HotKey as throttle:
+                    yield from self._cool_down(throttle.shard)
         except Exception as error:
             for withdrawal in self._pending():
                 self._finish(withdrawal, failure=error)
 
     def _try_shards(self) -> Flow[None]:
         bucket = self._bucket
+        yield from self._merge_if_due()
         tried: set[int] = set()
         while (pending := self._not_known_to_fail()) and len(tried) < _SHARDS_TRIED:
             avoided = tried | bucket.short_shards(pending[0].amounts)
@@ -72,6 +73,7 @@ class Batch:
                 self._route = "fast" if self._route == "local" else "slow"
                 debited = yield from bucket.debit_blind(target, delta, now_ms)
                 if debited.applied:
+                    yield from self._merge_if_due()  # a process may make no other request
                     return self._grant(pending, debited)
                 found = debited.state
             case Opening.READ:
@@ -84,18 +86,18 @@ class Batch:
         """The slow path. Each lost race returns the image to go on from."""
         bucket, self._route = self._bucket, "slow"
         refund_room: Amounts = {}
-        may_double = True
+        may_grow = True
         while True:
             state = yield from bucket.resolve(shard, found)
             shard = state.shard
             yield from bucket.catch_up([state])
-            if not (pending := self._pending()):
+            if not (pending := self._pending()) or (yield from self._merge_if_due()):
                 return
             now_ms, policy = bucket.now_ms(), bucket.spec.policy
             advanced = bucket.advance(state, now_ms)
             chosen = steps.fitting(advanced, pending)
             match steps.next_step(
-                state, advanced, policy, now_ms, does_any_fit=bool(chosen), may_double=may_double
+                state, advanced, policy, now_ms, does_any_fit=bool(chosen), may_grow=may_grow
             ):
                 case Step.POOL_DEBTS:
                     yield from bucket.pool_debts()
@@ -105,11 +107,11 @@ class Batch:
                     return
                 case Step.LEAVE:
                     return
-                case Step.DOUBLE:
-                    may_double = False
-                    root = yield from self._double(state)
-                    if root is not None and root.split_off and root.shard_count > state.shard_count:
-                        shard, found = root.newest_child, transitions.child_of(root)
+                case Step.GROW:
+                    may_grow, typical = False, typical_of(pending)
+                    if count := (yield from resharding.grow_exhausted(bucket, state, typical)):
+                        self._resharded = Cost(shards_doubled_to=count)
+                        shard, found = count // 2, BUCKET_MISSING
                 case Step.DEBIT:
                     delta = delta_of(chosen)
                     advanced = transitions.leave_room(state, advanced, refund_room, delta.tokens)
@@ -122,29 +124,36 @@ class Batch:
     def _survey(self) -> Flow[None]:
         """Look at the shards not known to be short, then refuse, or go where the tokens are."""
         bucket, self._route = self._bucket, "slow"
-        known = bucket.known()
-        promising = bucket.reading(known.values()).covering_shards(self._pending()[0].amounts)
+        first, known = self._pending()[0], bucket.known()
+        promising = bucket.reading(known.values()).covering_shards(first.amounts)
         known = {shard: state for shard, state in known.items() if shard not in promising}
-        family = yield from bucket.survey(known)
-        yield from bucket.catch_up(family.values())
+        images = yield from sampling.look_for(bucket, first.amounts, known)
+        yield from bucket.catch_up(images.values())
         for debit in _debits(self._pending()):
-            if refusal := bucket.judge(family, debit.amounts):
+            if refusal := bucket.judge(images, debit.amounts):
                 self._finish(debit, failure=refusal)
-        if not (pending := self._pending()):
+        if first not in (pending := self._pending()):
             return
-        covering = bucket.reading(family.values()).covering_shards(pending[0].amounts)
+        covering = bucket.reading(images.values()).covering_shards(first.amounts)
         others = {*range(MAX_SHARD_COUNT)} - {*covering}
         shard = bucket.repository.select_shard(bucket.view.count, others)
         if shard is None:
-            yield from self._gather(pending[0])
+            yield from self._gather(first, images)
         elif shard in known:  # no admitting write is computed from the cache
             yield from self._open_shard(shard, pending)
         else:
-            yield from self._go_on_from(shard, family[shard])
+            yield from self._go_on_from(shard, images[shard])
 
-    def _gather(self, withdrawal: Withdrawal) -> Flow[None]:
-        self._route = "gathered"
-        gathered = yield from gather(self._bucket, withdrawal)
+    def _gather(self, withdrawal: Withdrawal, images: Family) -> Flow[None]:
+        bucket, self._route = self._bucket, "gathered"
+        pace, now_ms = bucket.view.pace, bucket.now_ms()
+        debtor = bucket.reading(images.values()).soonest_shard(withdrawal.amounts)
+        if debtor is not None and pace.has_swept(now_ms):
+            gathered = yield from take_as_debt(bucket, withdrawal, images[debtor])
+        else:
+            if debtor is not None and is_wide(bucket.view.count):
+                pace.note_sweep(now_ms)
+            gathered = yield from gather(bucket, withdrawal)
         if gathered.is_whole:
             return self._finish(withdrawal, gathered.receipts)
         yield from self._give_back(withdrawal.unwanted(gathered.receipts))
@@ -155,25 +164,25 @@ class Batch:
             yield from self._bucket.table.back_off()
         return None
 
-    def _cool_down(self) -> Flow[None]:
-        """DynamoDB throttled a shard's key: spread out if that is allowed yet, and draw again."""
+    def _cool_down(self, shard: int) -> Flow[None]:
+        """DynamoDB throttled a shard's key: spread out if that is its own doing, and draw again."""
         bucket = self._bucket
-        self._route, count = "slow", bucket.view.count
+        self._route, count_before = "slow", bucket.view.count
+        if not (pending := self._pending()):
+            return
         with suppress(HotKey):
-            yield from self._double(None)
-        if bucket.view.count == count:
+            if count := (yield from resharding.grow_throttled(bucket, shard, typical_of(pending))):
+                self._resharded = Cost(shards_doubled_to=count)
+        if bucket.view.count == count_before:
             yield from bucket.table.back_off()
 
-    def _double(self, hot: BucketState | None) -> Flow[BucketState | None]:
-        """Returns shard 0, if this call split it."""
-        if not (pending := self._pending()):
-            return None
-        requests = sum(withdrawal.requests for withdrawal in pending)
-        typical = {name: total // requests for name, total in delta_of(pending).tokens.items()}
-        root = yield from self._bucket.double(hot, typical)
-        if root is not None:
-            self._doubled_to = root.shard_count
-        return root
+    def _merge_if_due(self) -> Flow[bool]:
+        """True if it was, so that any image may now be out of date."""
+        if not resharding.is_due_to_merge(self._bucket):
+            return False
+        self._route = "slow"
+        self._resharded = Cost(shards_merged_to=(yield from resharding.merge(self._bucket)))
+        return True
 
     def _pending(self) -> list[Withdrawal]:
         pending = [
@@ -204,8 +213,8 @@ class Batch:
         receipts: Sequence[Receipt] = (),
         failure: Refusal | Exception | None = None,
     ) -> None:
-        cost = Cost(self._bucket.table.calls, self._route, self._doubled_to)
-        self._doubled_to = None
+        cost = self._resharded._replace(calls=self._bucket.table.calls, route=self._route)
+        self._resharded = Cost()
         withdrawal.done.set(Result([*withdrawal.kept, *receipts], failure, cost))
 
 

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 
 from shardgate_core import shards, transitions, writes
-from shardgate_core.arithmetic import soft_balances
+from shardgate_core.arithmetic import overdrawn_soft_limits
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.shards import Family, Written
-from shardgate_core.state import MAX_SHARD_COUNT, NO_DELTA, Amounts, BucketState, Delta
+from shardgate_core.state import NO_DELTA, Amounts, BucketState, Delta
 from shardgate_core.table import Table
 
 from .._model.settings import Settings
 from .._policy.cache import PolicyLoader
 from .._policy.spec import BucketSpec
-from .reading import Reading, Refusal
+from .reading import Reading, Refusal, is_wide
 from .receipts import Debited, terms_of
 from .repository import Repository
 
@@ -54,10 +54,10 @@ class Bucket:
         return own | self.view.trusted(self.spec, self.now_ms())
 
     def short_shards(self, amounts: Amounts) -> set[int]:
-        """Those that are known not to cover `amounts`."""
+        """Those not worth a try. A wide bucket has others, so there an old image is enough."""
         if not self.view.has_short_shard(amounts):
             return set()
-        known = self.known()
+        known = self.view.last if is_wide(self.view.count) else self.known()
         return known.keys() - self.reading(known.values()).covering_shards(amounts)
 
     def forget_seen(self) -> None:
@@ -120,12 +120,14 @@ class Bucket:
     def target(self, shard: int, now_ms: int) -> writes.Target:
         sizing = self.spec.policy.sizing
         rules, wcu_per_second = sizing.rules_at(now_ms), self.settings.wcu_per_second
-        last = self.view.last.get(shard)
-        soft = soft_balances(last, now_ms) if last and last.shard_count > 1 else {}
-        overdrawn = [name for name, held in soft.items() if held < 0]
-        return writes.Target(
-            self.spec.key, shard, self.view.family, sizing.stamp, rules, wcu_per_second, overdrawn
+        target = writes.Target(
+            self.spec.key, shard, self.view.family, sizing.stamp, rules, wcu_per_second
         )
+        last = self.view.last.get(shard)
+        if last is None or (last.shard_count, last.write_units) == (1, 1):
+            return target
+        overdrawn = overdrawn_soft_limits(last, now_ms)
+        return target._replace(overdrawn=overdrawn, write_units=last.write_units)
 
     def debit_blind(self, target: writes.Target, delta: Delta, now_ms: int) -> Flow[Debited]:
         write = writes.debit(target, delta, now_ms, shards.new_write_id(self.table))
@@ -133,6 +135,7 @@ class Bucket:
         state = written.state
         if state is None or not written.applied:
             return Debited(state, None)
+        self.view.note_own_use(state, delta.tokens, now_ms)
         if state.write_ids[0] == write.id or (
             state.stamp == target.stamp and state.refilled_ms <= now_ms
         ):
@@ -156,6 +159,7 @@ class Bucket:
         state = written.state
         if state is None or not written.applied:
             return Debited(state, None)
+        self.view.note_own_use(state, delta.tokens, now_ms)
         return Debited(state, terms_of(after._replace(family=state.family)))
 
     def store(
@@ -171,19 +175,6 @@ class Bucket:
         if written.applied and before.stamp != after.stamp:
             self.repository.clashes.note(before, after)
         return written
-
-    def double(self, hot: BucketState | None, typical: Amounts) -> Flow[BucketState | None]:
-        """`hot` is the image of the shard that ran hot, if known. Returns shard 0 if it split."""
-        observed_count = hot.shard_count if hot else self.view.count
-        if observed_count == MAX_SHARD_COUNT:
-            return None
-        root = hot if hot and hot.shard == 0 else (yield from self.read(0))
-        if root is None:
-            return None
-        self.note(root)
-        split = shards.double(self.table, root, observed_count, typical, raise_hot=True)
-        written = yield from self._noted(split)
-        return written.state if written.applied else None
 
     def pool_debts(self) -> Flow[None]:
         """Resize every shard, then pay each limit's debts from the others in one transaction.

@@ -7,24 +7,26 @@ condition DynamoDB then decides.
 from collections.abc import Collection
 from typing import Final
 
-from shardgate_core import shards
+from shardgate_core import families, shards
 from shardgate_core.state import NEVER_MS, Amounts, BucketState
 from shardgate_core.transitions import is_current
 
 from .._policy.spec import BucketSpec
+from .estimate import OwnUse, Sample, after_taking, is_whole_bucket
+from .pace import Pace
 from .reading import Reading, Refusal
 
-_CONTENTION_MEMORY_MS: Final = 5000
+_FRESH_MS: Final = 1000  # an older image may lack other processes' use
 
 
 class View:
     """The last image seen of each shard of one bucket."""
 
-    __slots__ = ("_contended_ms", "_refused", "_seen_ms", "_ttl_ms", "count", "family", "last")
+    __slots__ = ("_own", "_refused", "_seen_ms", "_ttl_ms", "count", "family", "last", "pace")
 
     def __init__(self, ttl_ms: int) -> None:
         self._ttl_ms = ttl_ms
-        self._contended_ms: int | None = None
+        self.pace = Pace()
         self.forget("")
 
     def forget(self, family: str) -> None:
@@ -32,12 +34,13 @@ class View:
         self.count = 1
         self.last: dict[int, BucketState] = {}
         self._seen_ms: dict[int, int] = {}
+        self._own: dict[int, OwnUse] = {}
         self._refused: tuple[Amounts, Refusal, int] | None = None
 
     def learn(self, state: BucketState, now_ms: int, *, is_alive: bool = False) -> None:
         """Only shard 0, or an image checked against it, can show that the bucket is a new one."""
         if state.family != self.family:
-            if state.shard and not is_alive:
+            if (state.shard and not is_alive) or families.succeeds(self.family, state.family):
                 return
             self.forget(state.family)
         known = self.last.get(state.shard)
@@ -46,6 +49,14 @@ class View:
         self.last[state.shard], self._seen_ms[state.shard] = state, now_ms
         self.count = max(self.count, state.shard_count)
         self._refused = None
+
+    def note_own_use(self, state: BucketState, amounts: Amounts, now_ms: int) -> None:
+        if state.shard_count > 1:
+            earlier = self._own.get(state.shard)
+            self._own[state.shard] = after_taking(earlier, state, amounts, now_ms)
+
+    def seen_ms(self, shard: int) -> int:
+        return self._seen_ms.get(shard, 0)
 
     def has_overtaken(self, state: BucketState, asked_ms: int) -> bool:
         """Whether an image of a later debit arrived while `state` was on its way."""
@@ -70,6 +81,15 @@ class View:
     def reading(self, spec: BucketSpec, now_ms: int) -> Reading:
         """From images of any age: an estimate. Safe on any thread."""
         return Reading(spec.key, spec.policy.sizing, tuple(self.last.values()), now_ms)
+
+    def estimate(self, spec: BucketSpec, now_ms: int) -> Reading:
+        """As `reading`, for showing: its totals lean neither way."""
+        reading = self.reading(spec, now_ms)
+        if self.count == 1:
+            return reading
+        seen = tuple(self._seen_ms.items())
+        fresh = [shard for shard, seen_ms in seen if now_ms - seen_ms < _FRESH_MS]
+        return reading._replace(sample=Sample(fresh, self._own.copy()))
 
     def refusal(self, spec: BucketSpec, amounts: Amounts, now_ms: int) -> Refusal | None:
         """A refusal that needs no call: every shard is known, and they cannot cover `amounts`."""
@@ -105,10 +125,13 @@ class View:
     def judge(
         self, spec: BucketSpec, family: Collection[BucketState], amounts: Amounts, now_ms: int
     ) -> Refusal | None:
+        """From the whole family, or from a sample that one of its shards will soon serve."""
         reading = Reading(spec.key, spec.policy.sizing, tuple(family), now_ms)
-        since_ms = self._contended_ms
-        contended = since_ms is not None and 0 <= now_ms - since_ms < _CONTENTION_MEMORY_MS
-        admits_at_ms = reading.admits_at_ms(amounts, contended=contended)
+        is_whole = is_whole_bucket(family)
+        if not is_whole and reading.soonest_shard(amounts) is None:
+            return None
+        reading = reading._replace(may_sweep=is_whole and self.pace.may_sweep(now_ms))
+        admits_at_ms = reading.admits_at_ms(amounts)
         return Refusal(reading, admits_at_ms) if admits_at_ms > now_ms else None
 
     def looks_short(self, amounts: Amounts) -> bool:
@@ -117,9 +140,6 @@ class View:
 
     def has_short_shard(self, amounts: Amounts) -> bool:
         return self._count_short(amounts) > 0
-
-    def note_contention(self, now_ms: int) -> None:
-        self._contended_ms = now_ms
 
     def _count_short(self, amounts: Amounts) -> int:
         count = 0

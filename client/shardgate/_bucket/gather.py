@@ -40,11 +40,17 @@ def gather(bucket: Bucket, withdrawal: Withdrawal) -> Flow[Gathered]:
         if len(receipts) == len(takes):
             return Gathered(won, is_whole=True)
         has_lost_a_race = True
-        bucket.view.note_contention(bucket.now_ms())
+        bucket.view.pace.note_contention(bucket.now_ms())
         for result in results:
             if isinstance(result, Exception) and not isinstance(result, HotKey):
                 return Gathered(won, error=result)
     return Gathered(won, has_lost_a_race=has_lost_a_race)
+
+
+def take_as_debt(bucket: Bucket, withdrawal: Withdrawal, state: BucketState) -> Flow[Gathered]:
+    """All of it from one shard that will soon have repaid it, which spares a write on each."""
+    receipt = yield from _take(bucket, withdrawal, state, withdrawal.amounts)
+    return Gathered([receipt], is_whole=True) if receipt else Gathered([], has_lost_a_race=True)
 
 
 def _takes(
@@ -73,9 +79,12 @@ def _take(
         if not withdrawal.may_take(part, advanced):
             break
         debited = yield from bucket.debit(state, advanced, delta)
-        if debited.state is None or (state.family and debited.state.family != state.family):
+        found = debited.state
+        if found is None or (state.family and found.lineage != state.lineage):
             break
         if debited.applied:
             return debited.receipt(part, withdrawal.counter_prefix)
-        state = debited.state
+        if state.family and found.family != state.family:
+            break  # it has been merged
+        state = found
     return None

@@ -1,6 +1,6 @@
 """What some images of a bucket say about a request: whether, where and when it fits."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from shardgate_core.arithmetic import (
@@ -11,17 +11,25 @@ from shardgate_core.arithmetic import (
     spendable,
 )
 from shardgate_core.keys import BucketKey
-from shardgate_core.state import MAX_SHARD_COUNT, NEVER_MS, Amounts, BucketState, Rule, Sizing
+from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import project
 
 from .._model.status import LimitStatus
 from .._model.validation import from_milli
+from .estimate import Sample, total_by_share
 from .outlook import Outlook
 
 # Taking a request from several shards costs a write on each. On a busy bucket it is better to
 # refuse, if one shard will have enough this soon; the scattered tokens stay for later.
 SHORT_WAIT_MS: Final = 1000
+# The more shards, the dearer that is, and the slower each fills.
+_SHORT_WAIT_IF_WIDE_MS: Final = 60_000
+_FEWEST_SHARDS_IF_WIDE: Final = 8
 _MOST_BOUNDARIES: Final = 400
+
+
+def is_wide(shard_count: int) -> bool:
+    return shard_count >= _FEWEST_SHARDS_IF_WIDE
 
 
 class Reading(NamedTuple):
@@ -31,6 +39,8 @@ class Reading(NamedTuple):
     sizing: Sizing
     states: Sequence[BucketState]
     now_ms: int
+    may_sweep: bool = True  # collect from several shards what one will soon cover alone
+    sample: Sample | None = None  # a fairer way to total a part of the shards
 
     def projected(self, at_ms: int) -> list[BucketState]:
         return [project(state, self.sizing, at_ms) for state in self.states]
@@ -39,7 +49,23 @@ class Reading(NamedTuple):
         now_ms = self.now_ms
         return [s.shard for s in self.projected(now_ms) if covers(spendable(s, now_ms), amounts)]
 
-    def admits_at_ms(self, amounts: Amounts, *, contended: bool = False) -> int:
+    def alone_at_ms(self, amounts: Amounts) -> dict[int, int]:
+        """When each shard will cover the request by itself, under the present rules."""
+        now_ms = self.now_ms
+        return {
+            state.shard: _alone_at_ms(state, _limited(amounts, spendable(state, now_ms)), now_ms)
+            for state in self.projected(now_ms)
+            if not state.held
+        }
+
+    def soonest_shard(self, amounts: Amounts) -> int | None:
+        """The first shard to cover the request by itself, if that takes only a short wait."""
+        times_ms = self.alone_at_ms(amounts)
+        shard = min(times_ms, key=lambda shard: times_ms[shard], default=None)
+        is_soon = shard is not None and times_ms[shard] - self.now_ms <= _short_wait_ms(self.states)
+        return shard if is_soon else None
+
+    def admits_at_ms(self, amounts: Amounts) -> int:
         """When the request will be admitted if nobody else spends: now, later, or `NEVER_MS`."""
         at_ms = self.now_ms
         outlooks: dict[str, Outlook] = {}
@@ -48,7 +74,7 @@ class Reading(NamedTuple):
                 at_ms = end_ms
                 continue
             states = self.projected(at_ms)
-            ready_ms = _ready_ms(states, amounts, at_ms, contended and at_ms == self.now_ms)
+            ready_ms = _ready_ms(states, amounts, at_ms, self.may_sweep)
             end_ms = min(state.boundary_ms for state in states)
             if ready_ms < end_ms or end_ms == NEVER_MS:
                 break
@@ -74,7 +100,11 @@ class Reading(NamedTuple):
 
     def total(self, name: str) -> int:
         """The balance of a limit over the whole bucket."""
-        return _total(self.projected(self.now_ms), name, self.now_ms)
+        return self._total(self.projected(self.now_ms), name)
+
+    def _total(self, states: list[BucketState], name: str) -> int:
+        total = self.sample.total(states, name, self.now_ms) if self.sample else None
+        return total_by_share(states, name, self.now_ms) if total is None else total
 
     def _end_if_ruled_out(
         self, outlooks: Mapping[str, Outlook], amounts: Amounts, start_ms: int
@@ -94,7 +124,7 @@ class Reading(NamedTuple):
         self, states: list[BucketState], rule: Rule, amount: int, refused: bool
     ) -> LimitStatus:
         now_ms, name = self.now_ms, rule.name
-        total = _total(states, name, now_ms)
+        total = self._total(states, name)
         ready_ms = self.admits_at_ms({name: amount}) if refused and not rule.soft else now_ms
         if rule.is_quota:
             full_ms = max(now_ms, *(state.limits[name].rule.until_ms for state in states))
@@ -116,31 +146,39 @@ class Reading(NamedTuple):
         )
 
 
-def _total(states: list[BucketState], name: str, now_ms: int) -> int:
-    """The shards seen stand for the rest, each by its share of the bucket."""
-    seen = sum(balance(state, state.limits[name], now_ms) for state in states)
-    parts_seen = sum(MAX_SHARD_COUNT // state.shard_count for state in states)
-    return seen * MAX_SHARD_COUNT // parts_seen
-
-
-def _ready_ms(states: list[BucketState], amounts: Amounts, now_ms: int, contended: bool) -> int:
+def _ready_ms(states: list[BucketState], amounts: Amounts, now_ms: int, may_sweep: bool) -> int:
     """When one shard, or all of them together, will cover `amounts` under the present rules."""
-    wanted = [
-        (r.name, amounts[r.name]) for r in states[0].rules if r.name in amounts and not r.soft
-    ]
-
-    def latest(times_ms: Iterable[int]) -> int:
-        return max(times_ms, default=now_ms)
-
-    alone_ms = min(latest(covered_at_ms(s, *want, now_ms) for want in wanted) for s in states)
+    wanted = _limited(amounts, [rule.name for rule in states[0].rules if not rule.soft])
+    alone_ms = min(_alone_at_ms(state, wanted, now_ms) for state in states)
     if len(states) == 1 or alone_ms == now_ms:
         return alone_ms
-    if alone_ms - now_ms <= SHORT_WAIT_MS:
-        # What is left over from earlier debits is worth collecting, until others want it too.
-        left_over = all(sum(s.limits[name].tokens for s in states) >= n for name, n in wanted)
-        return now_ms if left_over and not contended else alone_ms
-    together_ms = latest(pooled_covered_at_ms(states, *want, now_ms) for want in wanted)
-    return alone_ms if alone_ms - together_ms <= SHORT_WAIT_MS else together_ms
+    short_wait_ms = _short_wait_ms(states)
+    if alone_ms - now_ms <= short_wait_ms:
+        is_worth_it = all(_is_worth_sweeping(states, *want, now_ms) for want in wanted.items())
+        return now_ms if may_sweep and is_worth_it else alone_ms
+    together_ms = max(pooled_covered_at_ms(states, *want, now_ms) for want in wanted.items())
+    return alone_ms if alone_ms - together_ms <= short_wait_ms else together_ms
+
+
+def _is_worth_sweeping(states: list[BucketState], name: str, amount: int, now_ms: int) -> bool:
+    """What is left over from earlier debits is, and on a wide bucket what two shards can supply."""
+    if sum(state.limits[name].tokens for state in states) >= amount:
+        return True
+    held = sorted(balance(state, state.limits[name], now_ms) for state in states)
+    return _short_wait_ms(states) > SHORT_WAIT_MS and min(sum(held), sum(held[-2:])) >= amount
+
+
+def _alone_at_ms(state: BucketState, wanted: Amounts, now_ms: int) -> int:
+    return max((covered_at_ms(state, *want, now_ms) for want in wanted.items()), default=now_ms)
+
+
+def _limited(amounts: Amounts, names: Collection[str]) -> Amounts:
+    return {name: amount for name, amount in amounts.items() if name in names}
+
+
+def _short_wait_ms(states: Sequence[BucketState]) -> int:
+    shard_count = max(state.shard_count for state in states)
+    return _SHORT_WAIT_IF_WIDE_MS if is_wide(shard_count) else SHORT_WAIT_MS
 
 
 class Refusal(NamedTuple):

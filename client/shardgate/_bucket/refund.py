@@ -1,4 +1,4 @@
-"""Returning receipts to the shards that they came from.
+"""Returning receipts to the shards that they came from, or to shard 0 if those have been merged.
 
 A refund returns at most what its receipt shows, to the same quota period, at most once. Where that
 cannot be told, it is dropped. One that is known not to have been applied is handed back.
@@ -8,12 +8,12 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardgate_core import shards, transitions, writes
+from shardgate_core import families, shards, transitions, writes
 from shardgate_core.effects import Flow, attempt_all
 from shardgate_core.errors import ShardgateError
 from shardgate_core.state import NOTHING, Amounts, BucketState, Delta
 
-from .._model.amounts import less, sum_amounts
+from .._model.amounts import less, negated, sum_amounts
 from .bucket import Bucket
 from .receipts import Receipt, counters_of, terms_of
 
@@ -30,13 +30,14 @@ class _Credited(NamedTuple):
     tokens: Amounts = NOTHING
     error: ShardgateError | None = None
     in_doubt: bool = False
+    has_moved: bool = False  # the item is gone or has been merged, and was surely not credited
 
 
 def refund(bucket: Bucket, receipts: list[Receipt]) -> Flow[Refunded]:
-    by_item: dict[str, list[Receipt]] = {}
+    by_item: dict[tuple[str, str], list[Receipt]] = {}
     for receipt in receipts:
         if any(receipt.amounts.values()):
-            by_item.setdefault(receipt.state.incarnation, []).append(receipt)
+            by_item.setdefault(_item_of(_start(bucket, receipt.state)), []).append(receipt)
     flows = [_refund_shard(bucket, same_item) for same_item in by_item.values()]
     results = [
         Refunded(result) if isinstance(result, Exception) else result
@@ -47,16 +48,43 @@ def refund(bucket: Bucket, receipts: list[Receipt]) -> Flow[Refunded]:
 
 
 def _refund_shard(bucket: Bucket, receipts: list[Receipt]) -> Flow[Refunded]:
-    debited = receipts[-1].state
-    last = bucket.view.last.get(debited.shard)
-    start = last if last and last.incarnation == debited.incarnation else debited
+    start = _start(bucket, receipts[-1].state)
     counters = sum_amounts(counters_of(r.amounts, r.counter_prefix) for r in receipts)
     credited = yield from _credit(bucket, start, receipts, counters, is_fresh=False)
+    if credited.has_moved and start.shard:
+        credited = yield from _credit_heir(bucket, start, receipts, counters)
     if credited.error:
         return Refunded(credited.error, () if credited.in_doubt else receipts)
     if credited.state is not None and credited.state.shard_count > 1:
         yield from _share_out(bucket, credited.state, receipts, credited.tokens)
     return Refunded()
+
+
+def _start(bucket: Bucket, debited: BucketState) -> BucketState:
+    """The latest image of the shard that takes a debit's refund, as far as this process knows."""
+    last = bucket.view.last
+    if 0 in last and families.succeeds(last[0].family, debited.family):
+        return last[0]
+    same = last.get(debited.shard)
+    return same if same and _item_of(same) == _item_of(debited) else debited
+
+
+def _item_of(state: BucketState) -> tuple[str, str]:
+    """Shard 0 stays itself through a merge."""
+    return state.incarnation, state.family if state.shard else ""
+
+
+def _credit_heir(
+    bucket: Bucket, debited: BucketState, receipts: list[Receipt], counters: Amounts
+) -> Flow[_Credited]:
+    try:
+        root = yield from bucket.read(0)
+    except ShardgateError as error:
+        return _Credited(None, error=error)
+    if root is None or root.lineage != debited.lineage or root.family == debited.family:
+        return _Credited(None)  # it was not merged, but deleted, or it expired
+    bucket.note(root)
+    return (yield from _credit(bucket, root, receipts, counters, is_fresh=True))
 
 
 def _share_out(
@@ -66,7 +94,10 @@ def _share_out(
     if any(state.limits[n].rule.is_quota and 0 < state.limits[n].tokens < given[n] for n in given):
         yield from bucket.pool_debts()  # this shard was in debt, so the others may still be
     excess = less(_returnable(state, receipts), given)
-    count_at_debit = min(receipt.state.shard_count for receipt in receipts)
+    # After a merge, any shard may hold what the debited one did.
+    count_at_debit = min(
+        r.state.shard_count if r.state.family == state.family else 1 for r in receipts
+    )
     if any(excess.values()) and state.shard_count > count_at_debit:
         yield from _spill(bucket, state, count_at_debit, excess)
 
@@ -97,7 +128,7 @@ def _credit(
 ) -> Flow[_Credited]:
     table = bucket.table
     state: BucketState | None = image
-    while state is not None and state.incarnation == image.incarnation:
+    while state is not None and _item_of(state) == _item_of(image) and not state.is_tombstone:
         wanted = _returnable(state, receipts)
         tokens = {name: n for name in wanted if (n := _room(state, name, wanted[name])) > 0}
         slots = _slots_to_relieve(state, wanted)
@@ -120,14 +151,15 @@ def _credit(
         state, is_fresh = written.state, True
         if state is not None:
             bucket.note(state)
-        if written.applied:
+        if written.applied and state is not None:
+            bucket.view.note_own_use(state, negated(tokens), bucket.now_ms())
             return _Credited(state, tokens)
         if written.error:
             return _Credited(None, error=written.error, in_doubt=written.in_doubt)
         if written.in_doubt:
             logger.warning("dropped a refund to %r, which may have been applied", image.key)
-            break
-    return _Credited(None)
+            return _Credited(None)
+    return _Credited(None, has_moved=True)
 
 
 def _returnable(state: BucketState, receipts: list[Receipt]) -> Amounts:

@@ -12,14 +12,14 @@ ends the work on this shard. They are tried in this order:
     POOL_DEBTS    a new policy has closed the shard, as another may be in debt
     RESIZE        nothing fits, and the shard's rules are out of date; then leave
     LEAVE         nothing fits; another shard may do
-    DOUBLE        the shard has spent a second's writes in under a second
+    GROW          the shard has spent a second's write units in under a second
     DEBIT         refill if need be, and take what fits
 """
 
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from shardgate_core import shards, transitions, writes
+from shardgate_core import demand, transitions, writes
 from shardgate_core.arithmetic import spendable
 from shardgate_core.state import Amounts, BucketState, Delta
 
@@ -38,7 +38,7 @@ class Step(Enum):
     POOL_DEBTS = auto()
     RESIZE = auto()
     LEAVE = auto()
-    DOUBLE = auto()
+    GROW = auto()
     DEBIT = auto()
 
 
@@ -66,7 +66,7 @@ def next_step(
     now_ms: int,
     *,
     does_any_fit: bool,
-    may_double: bool,
+    may_grow: bool,
 ) -> Step:
     """`advanced` is the image `found`, brought up to `now_ms` and to the policy."""
     if advanced.held and not policy.disabled:
@@ -75,8 +75,8 @@ def next_step(
         # A retry time holds only if the shard accrues under the rules that it was worked out by.
         is_outdated = found.is_stored and not transitions.is_current(found, policy.sizing, now_ms)
         return Step.RESIZE if is_outdated else Step.LEAVE
-    if may_double and shards.wcu_is_exhausted(found, now_ms):
-        return Step.DOUBLE
+    if may_grow and demand.is_exhausted(found, now_ms):
+        return Step.GROW
     return Step.DEBIT
 
 

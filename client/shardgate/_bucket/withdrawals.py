@@ -30,11 +30,13 @@ class Cost(NamedTuple):
     calls: int = 0
     route: Route = "local"
     shards_doubled_to: int | None = None
+    shards_merged_to: int | None = None
 
     def plus(self, other: "Cost") -> "Cost":
         route = max(self.route, other.route, key=_ROUTES_BY_COST.index)
         doubled_to = other.shards_doubled_to or self.shards_doubled_to
-        return Cost(self.calls + other.calls, route, doubled_to)
+        merged_to = other.shards_merged_to or self.shards_merged_to
+        return Cost(self.calls + other.calls, route, doubled_to, merged_to)
 
 
 class Result(NamedTuple):
@@ -116,6 +118,12 @@ def delta_of(withdrawals: Iterable[Withdrawal]) -> Delta:
                 counter = withdrawal.counter_prefix + name
                 counters[counter] = counters.get(counter, 0) + amount
     return Delta(tokens, counters)
+
+
+def typical_of(withdrawals: Sequence[Withdrawal]) -> Amounts:
+    """The mean request."""
+    requests = sum(withdrawal.requests for withdrawal in withdrawals)
+    return {name: total // requests for name, total in delta_of(withdrawals).tokens.items()}
 
 
 def _parts(amounts: Amounts, states: Sequence[BucketState]) -> Parts:

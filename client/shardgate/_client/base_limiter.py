@@ -128,6 +128,7 @@ class BaseLimiter:
             latency_seconds=self._backend.monotonic() - request.arrived,
             degraded=request.is_degraded,
             shards_doubled_to=cost.shards_doubled_to,
+            shards_merged_to=cost.shards_merged_to,
         )
         logger.debug("%r", event)
         try:

@@ -18,4 +18,5 @@ class Event:
     calls: int  # to DynamoDB, counting in full those that it shared with other callers
     latency_seconds: float
     degraded: bool
-    shards_doubled_to: int | None  # if this call doubled one of its buckets
+    shards_doubled_to: int | None  # if this call doubled one of its buckets, once or more
+    shards_merged_to: int | None = None  # if it merged one

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from shardgate_core import codec, usage
+from shardgate_core.demand import WCU_WINDOW_MS
 from shardgate_core.keys import BucketKey, Item
-from shardgate_core.shards import WCU_WINDOW_MS
 from shardgate_core.state import OWN_USE, BucketState
 
 _LOW_WCU_FRACTION: Final = 0.25
@@ -17,14 +17,14 @@ class ShardActivity:
     newest: BucketState
     used: Counter[str] = field(default_factory=Counter)  # net, by limit name
     debits: int = 0
-    ran_hot_at_count: int = 0
+    hottest: BucketState | None = None  # the last image that was close to exhausting `wcu`
 
 
 @dataclass
 class BucketActivity:
     first_position: int  # in the batch
     shards: dict[int, ShardActivity] = field(default_factory=dict)
-    snapshots: list[Item] = field(default_factory=list)
+    snapshots: dict[str, Item] = field(default_factory=dict)  # by sort key
     split_to_count: int = 0
 
 
@@ -41,16 +41,21 @@ class Batch:
         if state is None:
             return
         bucket = self.buckets.setdefault(state.key, BucketActivity(position))
-        if old and (snapshot := usage.snapshot_between(old, new, self.retention_days)):
-            bucket.snapshots.append(snapshot)
-        if new is None:
+        for snapshot in usage.snapshots_between(old, new, self.retention_days):
+            bucket.snapshots[snapshot["SK"]["S"]] = snapshot
+        is_same_shard = (
+            old and new and (old.family, old.incarnation) == (new.family, new.incarnation)
+        )
+        if not is_same_shard:
             bucket.shards.pop(state.shard, None)
+        if new is None or new.is_tombstone:
             return
         shard = bucket.shards.setdefault(new.shard, ShardActivity(new))
         shard.newest = new
         if old and new.shard == 0 and new.shard_count > old.shard_count:
             bucket.split_to_count = new.shard_count
-        _note_use(shard, old, new)
+        if not (old and old.incarnation == new.incarnation and old.family != new.family):
+            _note_use(shard, old if is_same_shard else None, new)  # a merge is not use
 
 
 def _note_use(shard: ShardActivity, old: BucketState | None, new: BucketState) -> None:
@@ -64,4 +69,4 @@ def _note_use(shard: ShardActivity, old: BucketState | None, new: BucketState) -
         shard.debits += 1
         low = new.wcu <= new.wcu_per_second * _LOW_WCU_FRACTION
         if low and new.used_ms - new.wcu_since_ms < WCU_WINDOW_MS:
-            shard.ran_hot_at_count = max(shard.ran_hot_at_count, new.shard_count)
+            shard.hottest = new

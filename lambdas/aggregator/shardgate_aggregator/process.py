@@ -10,27 +10,25 @@ from shardgate_core.table import Table
 
 from .batch import BucketActivity
 from .refill import try_refill_bucket
-from .sharding import double_early, propagate_shard_count
+from .sharding import grow_early, merge_if_cool, propagate_shard_count
 
 
 def process_bucket(table: Table, key: BucketKey, bucket: BucketActivity) -> Flow[Counter[str]]:
     """Returns counts by metric name. Usage goes first: it is the one step that nobody else does."""
     counts = Counter(UsageSnapshots=len(bucket.snapshots))
-    yield from run_all([_put(table, snapshot) for snapshot in bucket.snapshots])
+    yield from run_all([_put(table, snapshot) for snapshot in bucket.snapshots.values()])
     activity = list(bucket.shards.values())
-    hot = [shard for shard in activity if shard.ran_hot_at_count]
+    hot = {shard.hottest.shard_count: shard for shard in activity if shard.hottest}
     if hot:
-        hottest = max(hot, key=lambda shard: shard.ran_hot_at_count)
-        counts["Doublings"] = int((yield from double_early(table, hottest)))
+        counts["Doublings"] = int((yield from grow_early(table, hot[max(hot)])))
     if bucket.split_to_count or counts["Doublings"]:
         counts["ShardsCreated"] = yield from propagate_shard_count(table, key)
+    if (root := bucket.shards.get(0)) and root.debits:
+        counts["Merges"] = int((yield from merge_if_cool(table, root.newest)))
     refills = [try_refill_bucket(table, shard.newest, shard.used) for shard in activity]
     counts["Refills"] = sum((yield from run_all(refills)))
-    # While it is busy with no doubling left, or as it gets there: it will stay at 32 for good.
-    counts["BucketsAtMaxShards"] = int(
-        any(shard.ran_hot_at_count == MAX_SHARD_COUNT for shard in hot)
-        or bucket.split_to_count == MAX_SHARD_COUNT
-    )
+    # While it is busy with no doubling left, or as it gets there.
+    counts["BucketsAtMaxShards"] = int(MAX_SHARD_COUNT in (*hot, bucket.split_to_count))
     return counts
 
 

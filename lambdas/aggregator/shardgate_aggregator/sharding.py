@@ -1,25 +1,53 @@
-"""Growing a bucket's shards ahead of its clients."""
+"""Growing and merging a bucket's shards ahead of its clients."""
 
-from shardgate_core import shards
+from collections.abc import Collection
+
+from shardgate_core import demand, growing, merging, shards
 from shardgate_core.effects import Flow
 from shardgate_core.keys import BucketKey
+from shardgate_core.state import MAX_SHARD_COUNT, NEVER_MS, BucketState, Sizing
 from shardgate_core.table import Table
 
 from .batch import ShardActivity
 
 
-def double_early(table: Table, shard: ShardActivity) -> Flow[bool]:
-    """Double a bucket one of whose shards came close to exhausting `wcu`."""
+def grow_early(table: Table, shard: ShardActivity) -> Flow[bool]:
+    """Grow a bucket one of whose shards came close to exhausting `wcu`."""
+    assert shard.hottest is not None
+    hot, now_ms = shard.hottest, table.env.now_ms()
     typical = {name: used // shard.debits for name, used in shard.used.items()}
-    count = shard.ran_hot_at_count
-    if not shards.may_double(shard.newest, count, typical, table.env.now_ms()):
+    count = min(demand.count_for_heat(hot), demand.largest_count(hot, typical))
+    is_news = now_ms - hot.used_ms < demand.COOLING_MS and hot.family == shard.newest.family
+    if count <= shard.newest.shard_count or not is_news:
         return False
-    root = yield from shards.read_one(table, shard.newest.key, 0)
-    if root is None or root.family != shard.newest.family:
+    root = yield from shards.read_one(table, hot.key, 0)
+    if root is None or root.family != hot.family:
         return False
-    return (yield from shards.double(table, root, count, typical)).applied
+    return (yield from growing.grow(table, root, hot.shard_count, count)).applied
 
 
 def propagate_shard_count(table: Table, key: BucketKey) -> Flow[int]:
     """Split and create shards up to shard 0's count, and say how many this call created."""
-    return shards.create_missing(table, key)
+    return growing.create_missing(table, key)
+
+
+def merge_if_cool(table: Table, image: BucketState) -> Flow[bool]:
+    """`image` is of shard 0, and only prompts this."""
+    if not demand.has_cooled(image, table.env.now_ms()):
+        return False
+    root = yield from shards.read_one(table, image.key, 0)
+    now_ms = table.env.now_ms()
+    if root is None or not demand.has_cooled(root, now_ms):
+        return False
+    # Only a client knows the policy. Shard 0 stands in for it, while a client's word on it holds.
+    rules = tuple(rule._replace(since_ms=NEVER_MS) for rule in root.rules)
+    sizing = Sizing(root.stamp, root.epoch, lambda at_ms: rules)
+
+    def choose_count(states: Collection[BucketState], now_ms: int) -> int:
+        is_known = not root.is_restamped and all(
+            state.stamp == root.stamp and max(now_ms, state.anchor_ms) < root.boundary_ms
+            for state in states
+        )
+        return demand.count_when_cool(states, now_ms) if is_known else MAX_SHARD_COUNT
+
+    return (yield from merging.merge(table, root, sizing, choose_count)) is not None

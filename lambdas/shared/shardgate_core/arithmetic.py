@@ -67,12 +67,12 @@ def balances(state: BucketState, now_ms: int) -> dict[str, int]:
     }
 
 
-def soft_balances(state: BucketState, now_ms: int) -> dict[str, int]:
-    return {
-        name: balance(state, limit, now_ms)
+def overdrawn_soft_limits(state: BucketState, now_ms: int) -> list[str]:
+    return [
+        name
         for name, limit in state.limits.items()
-        if limit.rule.soft and not limit.dormant
-    }
+        if limit.rule.soft and not limit.dormant and balance(state, limit, now_ms) < 0
+    ]
 
 
 def spendable(state: BucketState, now_ms: int) -> dict[str, int]:
@@ -81,10 +81,11 @@ def spendable(state: BucketState, now_ms: int) -> dict[str, int]:
     Debt is the entity's, so even a soft limit does not put one shard of several in debt before the
     others have been emptied. Once it is in debt, it takes any amount.
     """
-    held = balances(state, now_ms)
-    if state.shard_count > 1:
-        held |= {name: n for name, n in soft_balances(state, now_ms).items() if n >= 0}
-    return held
+    if state.shard_count == 1:
+        return balances(state, now_ms)
+    overdrawn = overdrawn_soft_limits(state, now_ms)
+    names = [rule.name for rule in state.rules if rule.name not in overdrawn]
+    return {name: balance(state, state.limits[name], now_ms) for name in names}
 
 
 def covers(available: Amounts, amounts: Amounts) -> bool:

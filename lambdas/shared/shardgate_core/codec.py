@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
+from . import families
 from .arithmetic import accrual_ms
 from .errors import DamagedShard
 from .keys import Item, parse_bucket_key
@@ -19,9 +20,11 @@ from .state import (
     DESCENDANTS_USE,
     HOUR_MS,
     NEVER_MS,
+    NO_HOLD,
     OWN_USE,
     SHARD_COUNTS,
     BucketState,
+    Hold,
     LimitState,
     Rule,
     Writer,
@@ -34,14 +37,13 @@ WRITE_ID_ATTRIBUTES: Final = ("w0", "w1", "w2", "w3")
 
 _COUNTER_PREFIXES: Final = (OWN_USE, DESCENDANTS_USE)
 _LIMIT_PREFIXES: Final = (TOKENS, REFUNDED, *_COUNTER_PREFIXES)
-_FIXED_ATTRIBUTES: Final = frozenset(
+_REQUIRED_ATTRIBUTES: Final = frozenset(
     {"PK", "SK", "GSI2PK", "GSI3PK", "v", "fam", "inc", "gen", "bs", "lu", "hr", "wcu"}
-    | {"shard_count", "ps", "st", "rf", "vu", "wt", "ru", "rm", "ttl", *WRITE_ID_ATTRIBUTES}
+    | {"shard_count", "ps", "st", "rf", "vu", "wt", "ru", "rm", *WRITE_ID_ATTRIBUTES}
 )
-_REQUIRED_ATTRIBUTES: Final = _FIXED_ATTRIBUTES - {"ttl"}
 _STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:")
-_FAMILY: Final = re.compile(r"[^.]+")
 _WRITERS: Final = frozenset(Writer)
+_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "bz", "hc", "hu"}
 _HEADER_CELLS: Final = 7
 _LIMIT_CELLS: Final = 9
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
@@ -52,6 +54,11 @@ _ITEM_BYTES: Final = 1000  # one write unit, with a margin
 _FIXED_BYTES: Final = 200  # names and values of the attributes that every shard has
 _LIMIT_BYTES: Final = 46  # its four numbers and their prefixes; each also repeats the name
 _SLOT_BYTES: Final = 15
+_NUMBER_BYTES: Final = 8
+_WRITE_UNIT_BYTES: Final = 1024
+_SIZED_STRINGS: Final = ("PK", "GSI2PK", "GSI3PK", "ps", "st")
+# Far longer than a signed request stays valid.
+_TOMBSTONE_LIFE_MS: Final = 24 * HOUR_MS
 
 
 class _Unknown(NamedTuple):
@@ -124,11 +131,20 @@ def encode_generation(state: BucketState) -> Item:
         "wt": number(state.wcu_since_ms),
         "ru": {"M": {}},
         "rm": number(_slot_room(state, packed)),
+        **encode_restraints(state),
     }
     expires_ms = _expiry_ms(state)
     if expires_ms < NEVER_MS:
         attributes["ttl"] = number(-(-expires_ms // 1000))
     return attributes
+
+
+def encode_restraints(state: BucketState) -> Item:
+    """What keeps a bucket from merging. Most shards have none of it."""
+    numbers = {"bz": state.busy_ms}
+    if state.hold.until_ms:
+        numbers |= {"hc": state.hold.shard_count, "hu": state.hold.until_ms}
+    return {attribute: number(value) for attribute, value in numbers.items() if value}
 
 
 def decode(item: Item) -> BucketState:
@@ -183,6 +199,9 @@ def _decode(item: Item) -> BucketState:
         split_ms=split_ms,
         split_off=None if split_off is None else dict(zip(limits, split_off, strict=True)),
         held=bool(held),
+        busy_ms=int(item["bz"]["N"]) if "bz" in item else 0,
+        hold=Hold(int(item["hc"]["N"]), int(item["hu"]["N"])) if "hu" in item else NO_HOLD,
+        write_units=_write_units(item, others),
         unknown=unknown,
     )
 
@@ -194,7 +213,7 @@ def _checked(state: BucketState, item: Item) -> BucketState:
         "vu": int(item["vu"]["N"]) == state.valid_until_ms,
         "shard_count": state.shard_count in SHARD_COUNTS and state.shard < state.shard_count,
         "ps": _STAMP.match(state.stamp),
-        "fam": _FAMILY.fullmatch(state.family),
+        "fam": families.is_well_formed(state.family),
         "inc": state.incarnation,
         "w0": state.write_ids[0][:1] in _WRITERS,
         "GSI2PK": item["GSI2PK"]["S"],
@@ -203,6 +222,13 @@ def _checked(state: BucketState, item: Item) -> BucketState:
     if not all(is_sound.values()):
         raise ValueError(", ".join(name for name in is_sound if not is_sound[name]) + " is wrong")
     return state
+
+
+def _write_units(item: Item, numbers: Sequence[str]) -> int:
+    """Near enough, and quickly: `numbers` are the attributes that each limit adds."""
+    size = _FIXED_BYTES + len("".join([item[name]["S"] for name in _SIZED_STRINGS]).encode())
+    size += len("".join(numbers)) + _NUMBER_BYTES * len(numbers)
+    return 1 + (size + _SLOT_BYTES * len(item["ru"]["M"])) // _WRITE_UNIT_BYTES
 
 
 def decode_counters(item: Item) -> dict[str, int]:
@@ -276,6 +302,8 @@ def _slot_room(state: BucketState, packed: str) -> int:
     names = {*state.limits, *(counter[len(OWN_USE) :] for counter in state.counters)}
     taken = _FIXED_BYTES + sum(len(text.encode()) for text in [*texts, state.stamp, packed])
     taken += sum(_LIMIT_BYTES + 4 * len(name) for name in names)
+    taken += (2 + _NUMBER_BYTES) * len(encode_restraints(state))
+    taken += len(state.family) - len(state.lineage)
     # Written out, an attribute is no smaller than DynamoDB counts it.
     taken += sum(len(repr(pair).encode()) for pair in _unknown(state).attributes.items())
     rates = sum(not rule.is_quota for rule in state.rules)
@@ -286,6 +314,8 @@ def _slot_room(state: BucketState, packed: str) -> int:
 
 def _expiry_ms(state: BucketState) -> int:
     """A time by which a deleted item and a surviving one would behave the same, if there is one."""
+    if state.is_tombstone:
+        return state.refilled_ms + _TOMBSTONE_LIFE_MS
     if state.shard_count > 1:
         return NEVER_MS
     last_debit_ms = max(state.valid_until_ms, state.refilled_ms)

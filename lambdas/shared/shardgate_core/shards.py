@@ -6,19 +6,15 @@ that shard first creates it from the record.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from . import codec, transitions, writes
-from .effects import Flow, run_all
+from .effects import Flow
 from .errors import ConfigurationError, DamagedShard, ShardgateError
-from .keys import BucketKey
+from .keys import BucketKey, parse_bucket_key
 from .replies import Outcome
-from .state import BUCKET_MISSING, MAX_SHARD_COUNT, NO_DELTA, Amounts, BucketState, Delta
+from .state import BUCKET_MISSING, HOUR_MS, NO_DELTA, BucketState, Delta
 from .table import Table
-
-WCU_WINDOW_MS: Final = 1000
-DOUBLING_INTERVAL_MS: Final = 3000
-_REQUESTS_PER_SHARE: Final = 4
 
 Images = dict[int, BucketState | None]
 Family = dict[int, BucketState]
@@ -26,6 +22,9 @@ Family = dict[int, BucketState]
 
 class HotKey(Exception):
     """DynamoDB throttled a write for its key range, and did not apply it."""
+
+    def __init__(self, shard: int) -> None:
+        self.shard = shard
 
 
 class Written(NamedTuple):
@@ -67,7 +66,8 @@ def try_to_send(table: Table, write: writes.Write, *, raise_hot: bool = False) -
         if reply.outcome is Outcome.UNKNOWN:
             write, in_doubt = write.again() if write.again else write, True
         elif reply.outcome is Outcome.HOT_KEY and raise_hot and not in_doubt:
-            raise HotKey
+            item_key = write.params.get("Key") or write.params["Item"]
+            raise HotKey(parse_bucket_key(item_key["PK"]["S"])[1])
         yield from table.back_off()
 
 
@@ -169,10 +169,11 @@ def store(
     else:
         write = writes.create(after, delta, write_id)
     written = yield from send(table, write, raise_hot=raise_hot)
-    found = written.state
-    if before.shard and found is not None and found.family != before.family:
-        yield from _evict_if_orphaned(table, found)
-        return Written(False, BUCKET_MISSING)
+    while before.shard and (found := written.state) and found.family != before.family:
+        may_replace = yield from _make_way(table, found, before.family)
+        if before.is_stored or not may_replace:
+            return Written(False, BUCKET_MISSING)
+        written = yield from _replace_tombstone(table, found, after, delta)
     return written
 
 
@@ -223,71 +224,26 @@ def locate(table: Table, key: BucketKey, shard: int) -> Flow[BucketState | None]
             return found
 
 
-def create_missing(table: Table, key: BucketKey) -> Flow[int]:
-    """Split and create shards up to shard 0's count. Returns how many this call created."""
+def _make_way(table: Table, found: BucketState, family: str) -> Flow[bool]:
+    """Of an item that is not of `family`. True if it is a tombstone that `family` may replace.
 
-    def step(state: BucketState) -> Flow[int]:
-        if state.is_stored:
-            yield from split(table, state)
-            return 0
-        return int((yield from store(table, state, state)).applied)
-
-    created, count = 0, 1
-    while family := (yield from read_family(table, key, count)):
-        count = family[0].shard_count
-        missing = [state for state in family.values() if not state.is_stored]
-        behind = missing or [state for state in family.values() if state.shard_count < count]
-        if not behind:
-            yield from run_all([_forget_split(table, state) for state in family.values()])
-            break
-        created += sum((yield from run_all([step(state) for state in behind])))
-    return created
+    A shard that outlived its bucket is deleted: a family that has lost shard 0 never returns. A
+    tombstone is not, as the gap might let in a delayed create.
+    """
+    root = yield from read_one(table, found.key, 0)
+    if found.is_tombstone:
+        return root is not None and root.family == family
+    if root is None or root.family != found.family:
+        yield from table.request("DeleteItem", writes.evict(found))
+    return False
 
 
-def _forget_split(table: Table, donor: BucketState) -> Flow[None]:
-    """Or a child that was deleted by hand would be made again, with its first tokens."""
-    if donor.split_off is not None:
-        yield from store(table, donor, transitions.refill(donor, table.env.now_ms()))
-
-
-def wcu_is_exhausted(state: BucketState, now_ms: int) -> bool:
-    """Whether the shard spent a second's writes in less than a second."""
-    return state.is_stored and state.wcu < 1 and now_ms - state.wcu_since_ms < WCU_WINDOW_MS
-
-
-def double(
-    table: Table,
-    root: BucketState,
-    observed_count: int,
-    typical: Amounts,
-    *,
-    raise_hot: bool = False,
+def _replace_tombstone(
+    table: Table, tombstone: BucketState, state: BucketState, delta: Delta
 ) -> Flow[Written]:
-    """Double the shard count, on shard 0, because a shard was hot at `observed_count`."""
-    written = Written(False, root)
-    while written.state is not None and not written.applied:
-        if not may_double(written.state, observed_count, typical, table.env.now_ms()):
-            break
-        written = yield from split(table, written.state, raise_hot=raise_hot)
-    return written
-
-
-def may_double(state: BucketState, observed_count: int, typical: Amounts, now_ms: int) -> bool:
-    """The count never comes down, so one spike must not take it all the way up."""
-    count = state.shard_count
-    return (
-        count == observed_count < MAX_SHARD_COUNT
-        and (count == 1 or now_ms - state.split_ms >= DOUBLING_INTERVAL_MS)
-        and all(
-            rule.soft or rule.capacity // (2 * count) >= _REQUESTS_PER_SHARE * typical[rule.name]
-            for rule in state.rules
-            if rule.name in typical
-        )
-    )
-
-
-def _evict_if_orphaned(table: Table, state: BucketState) -> Flow[None]:
-    """Delete a shard that outlived its bucket. A family that has lost shard 0 never returns."""
-    root = yield from read_one(table, state.key, 0)
-    if root is None or root.family != state.family:
-        yield from table.request("DeleteItem", writes.delete(codec.encode(state)))
+    if tombstone.counters and tombstone.usage_hour == state.refilled_ms // HOUR_MS:
+        closed = yield from send(table, writes.close_usage_hour(tombstone, new_write_id(table)))
+        if closed.state is None or closed.state.family != tombstone.family:
+            return Written(False, closed.state)
+        tombstone = closed.state
+    return (yield from send(table, writes.create(state, delta, new_write_id(table), tombstone)))

@@ -5,6 +5,7 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import Final, NamedTuple
 
+from . import families
 from .keys import BucketKey
 
 Amounts = Mapping[str, int]
@@ -104,13 +105,26 @@ class Delta(NamedTuple):
 NO_DELTA: Final = Delta()
 
 
+class Hold(NamedTuple):
+    """A shard count that `grow_shards` keeps from being merged away."""
+
+    shard_count: int = 1
+    until_ms: int = 0
+
+    def count_at(self, now_ms: int) -> int:
+        return self.shard_count if now_ms < self.until_ms else 1
+
+
+NO_HOLD: Final = Hold()
+
+
 class BucketState(NamedTuple):
     """One image of one shard."""
 
     key: BucketKey
     shard: int
     shard_count: int
-    family: str  # drawn with shard 0 and inherited by its splits
+    family: str  # drawn with shard 0, inherited by its splits, and changed by a merge
     incarnation: str  # drawn when the item is created; empty until then
     stamp: str
     epoch: int
@@ -118,7 +132,7 @@ class BucketState(NamedTuple):
     refilled_ms: int
     used_ms: int
     wcu_per_second: int
-    wcu: int = 0  # writes left of the allotment that began at `wcu_since_ms`
+    wcu: int = 0  # write units left of the allotment that began at `wcu_since_ms`
     wcu_since_ms: int = 0
     generation: int = 0  # advanced by every write that is computed from an image
     basis: int = 0  # advanced when what a refund relies on changes
@@ -131,12 +145,28 @@ class BucketState(NamedTuple):
     created_hour: int = 0
     split_ms: int = 0
     split_off: Amounts | None = None  # balances of the newest child, until it is seen to exist
-    held: bool = False  # closed until the shards have pooled their debts
+    held: bool = False  # closed until the shards have pooled their debts, or merged
+    busy_ms: int = 0  # of shard 0: when its writes last called for its shards
+    hold: Hold = NO_HOLD  # of shard 0
+    write_units: int = 1  # what a write to the item costs; not stored
     unknown: object = None  # what a later release added; only the codec looks inside
 
     @property
     def is_stored(self) -> bool:
         return bool(self.incarnation)
+
+    @property
+    def is_tombstone(self) -> bool:
+        return families.is_retired(self.family)
+
+    @property
+    def is_restamped(self) -> bool:
+        """Whether an administrator wrote its stamp, which then says nothing of its rules."""
+        return self.stamp.endswith(":")
+
+    @property
+    def lineage(self) -> str:
+        return families.lineage_of(self.family)
 
     @property
     def rules(self) -> tuple[Rule, ...]:
@@ -188,4 +218,4 @@ class BucketState(NamedTuple):
     def term(self, name: str) -> Term:
         """What must be unchanged since a debit for its refund to return tokens."""
         rule = self.limits[name].rule
-        return self.family, self.epoch, rule.until_ms if rule.is_quota else -1
+        return self.lineage, self.epoch, rule.until_ms if rule.is_quota else -1

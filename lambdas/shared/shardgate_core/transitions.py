@@ -1,15 +1,26 @@
 """Every way in which one image of a shard leads to the next, debits and refunds aside.
 
 Tokens come into being here and nowhere else: by creation, accrual, a new quota period, a reset, a
-raised quota or a top-up. A split only moves them.
+raised quota or a top-up. A split or a merge only moves them.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Final
 
+from . import families
 from .arithmetic import accrue, rate_units, units_per_millitoken
 from .keys import BucketKey
-from .state import MAX_SHARD_COUNT, NEVER_MS, Amounts, BucketState, LimitState, Rule, Sizing
+from .state import (
+    MAX_SHARD_COUNT,
+    NEVER_MS,
+    NO_HOLD,
+    Amounts,
+    BucketState,
+    LimitState,
+    Rule,
+    Sizing,
+)
 
 _LONGEST_SKEW_MS: Final = 5000  # a clock that is further ahead is wrong
 
@@ -141,7 +152,68 @@ def child_of(donor: BucketState) -> BucketState:
     child = donor._replace(
         shard=donor.newest_child, incarnation="", used_ms=donor.refilled_ms, counters={}
     )
-    return _with_limits(child._replace(usage_hour=0, generation=0, split_off=None), limits)
+    child = child._replace(usage_hour=0, generation=0, split_off=None, busy_ms=0, hold=NO_HOLD)
+    return _with_limits(child, limits)
+
+
+def merge(states: Sequence[BucketState], count: int) -> list[BucketState] | None:
+    """Each of a family's shards, just advanced, once they are merged into the first `count`.
+
+    None if their rules differ, as they do while clocks disagree about the end of a period.
+    """
+    states = _in_one_period(states)
+    root = next(state for state in states if state.shard == 0)
+    if any((state.epoch, state.rules) != (root.epoch, root.rules) for state in states):
+        return None
+    family = families.after_merge(root.family)
+    # Each accrued until its own time. From the latest on, none can accrue twice.
+    merged_ms = max(state.refilled_ms for state in states)
+    usage_hour = max(state.usage_hour for state in states)
+    merged = []
+    for state in states:
+        if state.shard < count:
+            absorbed = [other for other in states if other.shard % count == state.shard]
+            after = _absorb(state._replace(family=family, split_ms=merged_ms), absorbed, count)
+        else:
+            after = _tombstone(state._replace(family=families.retired_by(family)))
+        merged.append(after._replace(refilled_ms=merged_ms, usage_hour=usage_hour))
+    return merged
+
+
+def _absorb(state: BucketState, absorbed: Sequence[BucketState], count: int) -> BucketState:
+    """`absorbed` has the shard itself, and all that descend from it beyond `count`."""
+    hold = state.hold if state.hold.shard_count <= count and count > 1 else NO_HOLD
+    heir = state._replace(shard_count=min(count, state.shard_count), busy_ms=0, hold=hold)
+    limits, counters = {}, Counter[str]()
+    for name in dict.fromkeys(name for other in absorbed for name in other.limits):
+        # A shard lacks a dormant limit only if it is full.
+        holders = [(other, other.limits[name]) for other in absorbed if name in other.limits]
+        rule = max((limit.rule for _, limit in holders), key=lambda rule: rule.until_ms)
+        used = sum(other.share(limit.rule) - limit.tokens for other, limit in holders)
+        dormant = holders[0][1].dormant
+        gained, carry = (0, 0) if dormant or rule.is_quota else _sum_carries(heir, holders)
+        limits[name] = LimitState(rule, heir.share(rule) - used + gained, carry, dormant=dormant)
+    for other in absorbed:
+        counters.update(other.counters)
+    # The heirs' balances differ, so one may be in debt while another has tokens.
+    in_debt = count > 1 and any(limit.tokens < 0 for limit in limits.values())
+    return _with_limits(heir._replace(counters=dict(counters), held=in_debt), limits)
+
+
+def _sum_carries(
+    heir: BucketState, holders: Sequence[tuple[BucketState, LimitState]]
+) -> tuple[int, int]:
+    """Whole millitokens, and the heir's carry."""
+    units = sum(limit.carry * heir.shard_count // other.shard_count for other, limit in holders)
+    return divmod(units, units_per_millitoken(heir, holders[0][1].rule))
+
+
+def _tombstone(state: BucketState) -> BucketState:
+    limits = {
+        name: LimitState(limit.rule, 0, dormant=limit.dormant)
+        for name, limit in state.limits.items()
+    }
+    return state._replace(limits=limits, counters=dict.fromkeys(state.counters, 0), held=True)
 
 
 def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
@@ -185,6 +257,7 @@ def _dated_back(state: BucketState, now_ms: int) -> BucketState:
         used_ms=now_ms,
         wcu_since_ms=min(state.wcu_since_ms, now_ms),
         split_ms=min(state.split_ms, now_ms),
+        busy_ms=min(state.busy_ms, now_ms),
     )
 
 

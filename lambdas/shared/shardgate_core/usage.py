@@ -4,6 +4,7 @@ A shard's usage hour only goes forward, so each hour closes once and its snapsho
 writing it again is harmless. Use in an hour is the difference from the snapshot before.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Final, NamedTuple
 
@@ -49,12 +50,16 @@ def hour_key(hour: int) -> str:
     return f"{max(0, hour):08d}"
 
 
-def snapshot_between(old: BucketState, new: BucketState | None, retention_days: int) -> Item | None:
-    """The item to write when a shard goes from `old` to `new`, if that closes an hour."""
-    if not old.counters or (new is not None and new.usage_hour == old.usage_hour):
-        return None
-    next_hour = old.usage_hour + 1 if new is None else new.usage_hour
-    return snapshot(totals_of(old, retention_days), next_hour)
+def snapshots_between(
+    old: BucketState | None, new: BucketState | None, retention_days: int
+) -> Iterator[Item]:
+    """The items to write when a shard goes from `old` to `new`."""
+    if old and old.counters and (new is None or new.usage_hour != old.usage_hour):
+        next_hour = max(old.usage_hour + 1, new.usage_hour if new else 0)
+        yield snapshot(totals_of(old, retention_days), next_hour)
+    # A tombstone's totals have moved to its heir. That must be on record before it expires.
+    if new and new.counters and new.is_tombstone:
+        yield snapshot(totals_of(new, retention_days), new.usage_hour + 1)
 
 
 def snapshot(totals: Totals, next_hour: int) -> Item:

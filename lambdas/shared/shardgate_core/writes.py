@@ -7,10 +7,11 @@ did not see.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Final, NamedTuple
 
-from . import codec
+from . import codec, demand
 from .codec import REFUNDED, TOKENS, WRITE_ID_ATTRIBUTES, slot_key
 from .expression import Update
 from .keys import BucketKey, Item
@@ -43,6 +44,7 @@ class Target(NamedTuple):
     rules: Sequence[Rule]
     wcu_per_second: int
     overdrawn: Collection[str] = ()  # the soft limits on which the shard is known to be in debt
+    write_units: int = 1
 
 
 def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
@@ -54,7 +56,7 @@ def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
         update.require("fam", "=", target.family)
     wcu_range = f"{update.value(1)} AND {update.value(target.wcu_per_second)}"
     update.conditions += [f"wcu BETWEEN {wcu_range}", "size(ru) <= rm"]
-    update.add("wcu", -1)
+    update.add("wcu", -target.write_units)
     update.set("lu", now_ms)
     for position, rule in enumerate(target.rules):
         amount = delta.tokens.get(rule.name)
@@ -94,10 +96,17 @@ def debit_would_pass(state: BucketState, target: Target, delta: Delta, now_ms: i
     )
 
 
-def create(state: BucketState, delta: Delta, write_id: str, attempt: int = 0) -> Write:
-    """Store a shard that does not exist, less a first debit. Of two racing writers, one wins.
+def create(
+    state: BucketState,
+    delta: Delta,
+    write_id: str,
+    tombstone: BucketState | None = None,
+    attempt: int = 0,
+) -> Write:
+    """Store a new shard, less a first debit, where there is no item or else just that `tombstone`.
 
-    Each attempt has its own incarnation, since a delayed one may land after a deletion.
+    Of two racing writers, one wins. Each attempt has its own incarnation, since a delayed one may
+    land after a deletion.
     """
     incarnation = f"{write_id}{attempt or ''}"
     created = _less(state, delta)._replace(
@@ -105,21 +114,25 @@ def create(state: BucketState, delta: Delta, write_id: str, attempt: int = 0) ->
         family=state.family or incarnation,
         created_by=Writer(write_id[0]),
         created_hour=state.refilled_ms // HOUR_MS,
-        wcu=state.wcu_per_second - 1,
+        wcu=state.wcu_per_second - state.write_units,
         wcu_since_ms=state.refilled_ms,
         usage_hour=state.refilled_ms // HOUR_MS,
         write_ids=(write_id,) + ("-",) * (len(WRITE_ID_ATTRIBUTES) - 1),
     )
-    params = {
+    params: Item = {
         "Item": codec.encode(created),
         "ConditionExpression": "attribute_not_exists(PK)",
         "ReturnValuesOnConditionCheckFailure": "ALL_OLD",
     }
-    return Write("PutItem", params, write_id, lambda: create(state, delta, write_id, attempt + 1))
+    if tombstone:
+        params |= _untouched_since(tombstone)
+    again = partial(create, state, delta, write_id, tombstone, attempt + 1)
+    return Write("PutItem", params, write_id, again)
 
 
 def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str) -> Write:
-    """Turn the image `before` into `after`, less a debit: a refill, resize, split or top-up.
+    """Turn the image `before` into `after`, less a debit: a refill, resize, split, top-up, or
+    one shard's part in a merge.
 
     The record of recent use is emptied. The debits in it that `before` did not show are thereby
     dated to this write, which is later than they were, or earlier by at most its time in flight.
@@ -127,25 +140,21 @@ def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str
     update = _begin(before.key, before.shard, write_id)
     _pin_incarnation(update, before)
     _pin_generation(update, before)
-    final = _less(after, delta)
-    was_split = after.shard_count != before.shard_count
-    if was_split or not 1 <= before.wcu <= after.wcu_per_second:
-        update.set("wcu", after.wcu_per_second - 1)
-        final = final._replace(wcu_since_ms=after.refilled_ms)
-    else:
-        update.add("wcu", -1)
-    if not was_split:
+    final = _metered(update, before, _less(after, delta))
+    if after.shard_count <= before.shard_count:
         final = final._replace(split_off=None)
-    attributes = codec.encode_generation(final)
-    for attribute, value in attributes.items():
-        update.set(update.name(attribute), value)
-    if TTL_ATTRIBUTE not in attributes:
-        update.removes.append(update.name(TTL_ATTRIBUTE))
+    _set_generation(update, before, final)
     update.add("bs", int(_refund_basis(before) != _refund_basis(after)))
-    # With too many limits for a guard on each, the item must be just as it was seen.
-    is_exact = len(before.limits.keys() | after.limits.keys()) > _MOST_LIMITS_GUARDED_APART
+    is_merge = after.family != before.family
+    if is_merge:
+        update.set("fam", after.family)
+        delta = Delta(counters=_moved_counters(before, after))
+    # A merge moves all that the image shows, and too many limits cannot each have a guard. Either
+    # way, the item must be just as it was seen.
+    names = before.limits.keys() | after.limits.keys()
+    is_exact = is_merge or len(names) > _MOST_LIMITS_GUARDED_APART
     if is_exact:
-        update.require(WRITE_ID_ATTRIBUTES[0], "=", before.write_ids[0])
+        _pin_last_write(update, before)
     for name, limit in after.limits.items():
         old, left = before.limits.get(name), final.limits[name].tokens
         if old is None or limit.renewed:
@@ -162,7 +171,7 @@ def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str
             update.removes.append(update.name(REFUNDED + name))
     if delta.tokens or after.used_ms < before.used_ms:
         update.set("lu", after.refilled_ms)
-    _count(update, delta, 1, max(before.usage_hour, after.refilled_ms // HOUR_MS))
+    _count(update, delta, 1, max(after.usage_hour, after.refilled_ms // HOUR_MS))
     return Write("UpdateItem", update.params(), write_id)
 
 
@@ -181,7 +190,7 @@ def refund(
     update = _begin(state.key, state.shard, write_id)
     _pin_incarnation(update, state)
     update.require("bs", "=", state.basis)
-    update.add("wcu", -1)
+    update.add("wcu", -state.write_units)
     for name, amount in delta.tokens.items():
         limit = state.limits[name]
         tokens = update.name(TOKENS + name)
@@ -217,6 +226,27 @@ def restamp(state: BucketState, stamp: str, write_id: str) -> Write:
     return Write("UpdateItem", update.params(), write_id)
 
 
+def close_usage_hour(tombstone: BucketState, write_id: str) -> Write:
+    """Before a tombstone is replaced: the aggregator closes an hour only when it sees another."""
+    update = _begin(tombstone.key, tombstone.shard, write_id)
+    _pin_incarnation(update, tombstone)
+    update.require("hr", "=", tombstone.usage_hour)
+    update.add("hr", 1)
+    return Write("UpdateItem", update.params(), write_id)
+
+
+def evict(orphan: BucketState) -> Item:
+    """The parameters of a `DeleteItem` that spares the item if a merge has taken it over since."""
+    return {
+        "Key": orphan.key.item_key(orphan.shard),
+        "ConditionExpression": "inc = :inc AND fam = :fam",
+        "ExpressionAttributeValues": {
+            ":inc": codec.string(orphan.incarnation),
+            ":fam": codec.string(orphan.family),
+        },
+    }
+
+
 def delete(item: Item) -> Item:
     """The parameters of a `DeleteItem` that spares any later item with the same key."""
     params: Item = {"Key": {"PK": item["PK"], "SK": item["SK"]}, "ReturnValues": "ALL_OLD"}
@@ -249,6 +279,44 @@ def _pin_incarnation(update: Update, state: BucketState) -> None:
 def _pin_generation(update: Update, state: BucketState) -> None:
     update.require("gen", "=", state.generation)
     update.add("gen", 1)
+
+
+def _pin_last_write(update: Update, state: BucketState) -> None:
+    update.require(WRITE_ID_ATTRIBUTES[0], "=", state.write_ids[0])
+
+
+def _untouched_since(state: BucketState) -> Item:
+    return {
+        "ConditionExpression": f"{WRITE_ID_ATTRIBUTES[0]} = :last",
+        "ExpressionAttributeValues": {":last": codec.string(state.write_ids[0])},
+    }
+
+
+def _metered(update: Update, before: BucketState, after: BucketState) -> BucketState:
+    """Take a rewrite's units from the allotment, or renew it. A new count begins a new one."""
+    is_same_count = after.shard_count == before.shard_count
+    if is_same_count and 1 <= before.wcu <= after.wcu_per_second:
+        update.add("wcu", -before.write_units)
+        return after
+    update.set("wcu", after.wcu_per_second - before.write_units)
+    now_ms = after.refilled_ms
+    speaks_for_others = is_same_count and after.shard == 0 and after.shard_count > 1
+    is_busy = speaks_for_others and demand.was_busy(before, now_ms)
+    return after._replace(wcu_since_ms=now_ms, busy_ms=now_ms if is_busy else after.busy_ms)
+
+
+def _set_generation(update: Update, before: BucketState, after: BucketState) -> None:
+    attributes = codec.encode_generation(after)
+    for attribute, value in attributes.items():
+        update.set(update.name(attribute), value)
+    for attribute in (TTL_ATTRIBUTE, *codec.encode_restraints(before)):
+        if attribute not in attributes:
+            update.removes.append(update.name(attribute))
+
+
+def _moved_counters(before: BucketState, after: BucketState) -> dict[str, int]:
+    names = sorted(before.counters.keys() | after.counters.keys())
+    return {name: after.counters.get(name, 0) - before.counters.get(name, 0) for name in names}
 
 
 def _record_use(update: Update, key: str, amount: int) -> None:
@@ -304,7 +372,7 @@ def _less(state: BucketState, delta: Delta) -> BucketState:
 
 def _refund_basis(state: BucketState) -> object:
     """All that `refund` reads from an image and does not check for itself."""
-    return [
+    return state.family, [
         (name, state.term(name), state.ceiling(limit), limit.dormant)
         for name, limit in state.limits.items()
     ]

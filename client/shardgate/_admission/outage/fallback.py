@@ -24,6 +24,7 @@ from ..refusal import refused
 from ..request import Request
 from ..tokens import TokenClaim, check_sizes, claims_as_last_seen
 from .breaker import Breaker
+from .flood import refusal_of_flood
 from .local import LocalBuckets
 from .unmetered import UnmeteredUse
 
@@ -42,6 +43,7 @@ class Fallback:
     ) -> None:
         self._env = env
         self._mode = settings.on_unavailable
+        self._wcu_per_second = settings.wcu_per_second
         self._breaker = breaker
         self._policies = policies
         self._buckets = buckets
@@ -66,6 +68,10 @@ class Fallback:
             tallies.append(self._local)
         unpaid = [claim for claim in claims if claim not in results or not results[claim].receipts]
         now_ms = self._env.now_ms()
+        if not is_outage and (
+            flood := refusal_of_flood(claims, unpaid, self._wcu_per_second, now_ms)
+        ):
+            raise flood
         if refusals := self._take(unpaid, tallies, now_ms):
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
                 return None  # too large for this process's fraction, not for the limit

@@ -115,7 +115,7 @@ class _Estimate:
     """A whole bucket at one moment. One that has never been seen is taken to be full."""
 
     def __init__(self, last_seen: Reading, returned: Amounts = NOTHING) -> None:
-        self._key, self._sizing, _, self._now_ms = last_seen
+        self._key, self._sizing, self._now_ms = last_seen.key, last_seen.sizing, last_seen.now_ms
         states = last_seen.projected(self._now_ms)
         rules = states[0].rules if states else self._sizing.rules_at(self._now_ms)
         self._rules = {rule.name: rule for rule in rules if not rule.soft}

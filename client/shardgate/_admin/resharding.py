@@ -1,0 +1,67 @@
+"""Setting a bucket's shard count by hand."""
+
+from collections.abc import Sequence
+
+from shardgate_core import growing, merging, shards, transitions, writes
+from shardgate_core.effects import Flow
+from shardgate_core.errors import ConfigurationError
+from shardgate_core.keys import BucketKey
+from shardgate_core.state import NO_DELTA, NO_HOLD, BucketState, Hold
+from shardgate_core.table import Table
+
+from .._policy.documents import Scope, read_documents
+from .._policy.spec import BucketSpec, spec_for, subjects_of
+from . import audit
+from .buckets import stored_root
+from .context import AdminContext
+
+
+def grow(context: AdminContext, key: BucketKey, count: int, hold_ms: int = 0) -> Flow[None]:
+    table = context.table()
+    spec = yield from _read_spec(context, table, key)
+    hold = Hold(count, table.env.now_ms() + hold_ms) if hold_ms and count > 1 else NO_HOLD
+    while (root := (yield from stored_root(table, spec))).shard_count < count or root.hold != hold:
+        change = transitions.split if root.shard_count < count else transitions.refill
+        after = change(root, table.env.now_ms())._replace(hold=hold)
+        write = writes.rewrite(root, after, NO_DELTA, shards.new_write_id(table))
+        yield from _commit(context, table, "grow_shards", [("Update", write.params)], root, after)
+    yield from growing.create_missing(context.table(), key)
+
+
+def shrink(context: AdminContext, key: BucketKey, count: int) -> Flow[None]:
+    table = context.table()
+
+    def commit(actions: Sequence[audit.Action], old: BucketState, new: BucketState) -> Flow[bool]:
+        return _commit(context, table, "shrink_shards", actions, old, new)
+
+    while (root := (yield from shards.read_one(table, key, 0))) and root.shard_count > count:
+        sizing = (yield from _read_spec(context, table, key)).sizing_as_stored(root)
+        if (yield from merging.merge(table, root, sizing, lambda *_: count, commit)):
+            return
+        if merging.has_too_many_names((yield from shards.read_family(table, key)).values()):
+            raise ConfigurationError(
+                f"{key.entity_id!r} has used too many limit names on {key.resource!r} to merge: "
+                f"its limits and usage counters come to over {merging.MOST_NAMES_IN_A_MERGE}"
+            )
+        yield from table.back_off()  # for the policy, or the end of a period, to reach every shard
+
+
+def _read_spec(context: AdminContext, table: Table, key: BucketKey) -> Flow[BucketSpec]:
+    return spec_for(key, (yield from read_documents(table, context.namespace, subjects_of(key))))
+
+
+def _commit(
+    context: AdminContext,
+    table: Table,
+    action: str,
+    actions: Sequence[audit.Action],
+    before: BucketState,
+    after: BucketState,
+) -> Flow[bool]:
+    def facts(root: BucketState) -> dict[str, int]:
+        hold = {"hold_count": root.hold.shard_count, "hold_until_ms": root.hold.until_ms}
+        return {"shard_count": root.shard_count, **(hold if before.hold != after.hold else {})}
+
+    scope = Scope(before.key.entity_id, before.key.resource)
+    change = audit.Audited(action, scope, facts(before), facts(after))
+    return audit.commit(context, table, change, actions)

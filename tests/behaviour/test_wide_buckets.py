@@ -1,0 +1,122 @@
+"""A bucket of many shards stays cheap at its limit, and reports as a whole one does."""
+
+import pytest
+
+from shardgate import Limit, RateLimitExceeded
+from tests.support.world import refusal, steer
+
+
+@pytest.fixture
+def box(shardgate_sandbox):
+    return shardgate_sandbox
+
+
+def grown(box, limit, count):
+    box.admin().set_limits([limit])
+    box.admin().grow_shards("e", "r", count)
+
+
+def passes(limiter, amount):
+    try:
+        return bool(limiter.acquire("e", "r", {"n": amount}))
+    except RateLimitExceeded:
+        return False
+
+
+def test_requests_at_the_rate_of_a_drained_bucket_take_few_calls(box):
+    grown(box, Limit.per_minute("n", 300_000), 32)
+    events, admitted = [], 0
+    limiter = box.limiter(on_event=events.append)
+    limiter.acquire("e", "r", {"n": 300_000})
+    for _ in range(100):
+        box.advance(0.3)
+        admitted += passes(limiter, 1500)
+    assert sum(event.calls for event in events[1:]) <= 4 * 100
+    assert admitted >= 100 - 32  # one request for each shard may be held back
+
+
+def test_a_new_process_refuses_a_rate_by_a_sample_and_its_retry_time_holds(box):
+    grown(box, Limit.per_minute("n", 3200), 32)
+    box.limiter().acquire("e", "r", {"n": 3200})
+    perform, read = box._perform, []
+
+    def counting(call):
+        read.extend(
+            key for each in call.params.get("RequestItems", {}).values() for key in each["Keys"]
+        )
+        return perform(call)
+
+    box._perform, limiter = counting, box.limiter()
+    seconds = refusal(limiter, {"n": 10}).retry_after_seconds
+    assert (seconds, sum("BUCKET" in str(key) for key in read)) == (6, 8)
+    box.advance(seconds)
+    assert passes(limiter, 10)
+
+
+@pytest.mark.parametrize(
+    "limit", [Limit.quota("n", 3200, reset="* * * * *"), Limit.per_day("n", 3200)]
+)
+def test_a_quota_or_a_slow_rate_is_never_judged_by_a_sample(box, monkeypatch, limit):
+    grown(box, limit, 32)
+    box.limiter().acquire("e", "r", {"n": 3100})
+    box.advance(30)
+    assert [passes(box.limiter(), 50) for _ in range(3)] == [True, True, False]
+
+
+def test_a_top_up_is_seen_by_a_sample(box):
+    grown(box, Limit.per_minute("n", 3200), 32)
+    limiter = box.limiter()
+    limiter.acquire("e", "r", {"n": 3200})
+    box.admin().top_up("e", "r", {"n": 50})
+    box.advance(1)
+    assert passes(limiter, 50)
+
+
+def test_a_burst_gets_every_token_of_a_wide_rate(box):
+    grown(box, Limit.per_minute("n", 1000), 16)
+    limiter = box.limiter()
+    assert sum(passes(limiter, 20) for _ in range(52)) == 50
+
+
+def test_a_debt_holds_back_every_shard_but_later_ones_cost_a_write_each(box):
+    grown(box, Limit.per_minute("n", 800), 8)
+    limiter = box.limiter()
+    first, second, _ = (limiter.acquire("e", "r", {"n": n}) for n in (1, 1, 718))
+    first.adjust({"n": 90})
+    assert not passes(box.limiter(), 1)
+    box.advance(2)
+    writes, perform = [], box._perform
+    box._perform = lambda call: writes.append(call.operation) or perform(call)
+    second.adjust({"n": 50})
+    assert writes.count("UpdateItem") == 1
+    assert box.admin().status("e", "r").limits["n"].available == -34
+
+
+@pytest.mark.parametrize(
+    "limit", [Limit.per_minute("n", 1000), Limit.quota("n", 1000, reset="day")]
+)
+def test_the_header_does_not_take_the_debited_shard_for_all(box, limit):
+    grown(box, limit, 8)
+    limiter = box.limiter()
+    assert limiter.acquire("e", "r", {"n": 100}).headers()["RateLimit"].startswith('"n";a=900;')
+    for amount in (10, 100, 5, 60):
+        lease = limiter.acquire("e", "r", {"n": amount})
+        for used in (amount, 1):
+            lease.settle({"n": used})
+            balance = box.admin().status("e", "r").limits["n"].balance
+            assert lease.limits["n"].balance == pytest.approx(balance, abs=1000 / 32)
+        box.advance(1.5)
+
+
+def test_the_header_shows_what_other_processes_have_spent_on_shards_not_seen_lately(
+    box, monkeypatch
+):
+    grown(box, Limit.quota("n", 1000, reset="day"), 8)
+    limiter, other = box.limiter(), box.limiter()
+    for each in (limiter, other):
+        each.peek("e", "r")
+    steer(monkeypatch, *range(8))
+    for _ in range(8):
+        other.acquire("e", "r", {"n": 100})
+    box.advance(5)
+    assert limiter.acquire("e", "r", {"n": 10}).limits["n"].available == 190
