@@ -1,6 +1,6 @@
 """The release and today's code share a table, as during a deploy, and admit exactly the limit.
 
-Each test runs twice, so that each of the two plays `first` once and `second` once.
+Each test of a `fleet` runs twice, so that each of the two plays `first` once and `second` once.
 """
 
 import json
@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from shardgate import ConfigurationError
 from tests.compatibility.release import TODAY, environment_of
+from tests.support.wire import error
 from tests.support.world import in_threads
 
 RATE = "Limit.per_minute('n', 24)"
@@ -262,3 +264,79 @@ def test_both_leave_an_item_with_an_essential_field_alone(single, fleet, kind):
             member.admitted(1)
     assert single.items(kind) == [marked]
     assert single.items()[0]["tc:n"] == {"N": "1000"}  # an early debit has been given back
+
+
+@pytest.fixture
+def old(processes, single):
+    """The release, beside today's code in this process."""
+    member = Remote(processes["release"], single.clock)
+    member.join(single.table, single.wire.url)
+    return member
+
+
+def usage_of(world):
+    return [row.consumed["n"] for row in world.admin.usage("e")]
+
+
+@either_kind
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_release_follows_a_merge_and_is_soon_back_to_one_write(single, old, limit, count):
+    old.set_limits(limit)
+    single.admin.grow_shards("e", "r", 8)
+    assert old.admitted(10) == 10
+    single.admin.shrink_shards("e", "r", count)
+    assert old.admitted(1) == 1
+    single.wire.take_calls()
+    assert old.admitted(1) == 1
+    assert [call.operation for call in single.wire.take_calls()] == ["UpdateItem"]
+    assert (drain([old]), old.usage(), usage_of(single)) == (12, [24], [24])
+
+
+@pytest.mark.parametrize("grower", ["release", "today"])
+@pytest.mark.parametrize("aggregator", ["release", "today", None])
+def test_usage_is_exact_through_a_merge_and_new_growth(single, old, aggregator, grower):
+    def run_aggregator():
+        if aggregator:
+            aggregate(old, single) if aggregator == "release" else single.aggregate()
+
+    old.set_limits(QUOTA)
+    single.admin.grow_shards("e", "r", 4)
+    assert old.admitted(1, 20) == 1
+    single.clock.advance(3600)
+    assert old.admitted(1) == 1
+    single.admin.shrink_shards("e", "r")
+    run_aggregator()
+    assert old.usage() == usage_of(single) == ([20, 1] if aggregator else [21])
+    grow = partial(old.admin, "grow_shards") if grower == "release" else single.admin.grow_shards
+    grow("e", "r", 4)
+    assert drain([old]) == 3
+    run_aggregator()
+    assert old.usage() == usage_of(single) == ([20, 4] if aggregator else [24])
+
+
+def test_the_release_s_refund_from_before_a_merge_corrects_usage_but_returns_no_token(single, old):
+    old.set_limits(QUOTA)
+    single.admin.grow_shards("e", "r", 4)
+    assert old.admitted(1, 20) == 1
+    single.admin.shrink_shards("e", "r")
+    old.lease("settle", {"n": 2})
+    single.aggregate()
+    assert (usage_of(single), drain([old])) == ([2], 4)
+
+
+def test_the_release_opens_the_shards_of_a_merge_that_stopped_halfway(single, old):
+    old.set_limits(RATE)
+    single.admin.grow_shards("e", "r", 4)
+    single.wire.on("TransactWriteItems", error("AccessDeniedException"))
+    with pytest.raises(ConfigurationError):
+        single.admin.shrink_shards("e", "r")
+    assert drain([old]) == 24
+
+
+def test_the_release_s_writes_keep_a_hold(single, old):
+    old.set_limits(RATE)
+    single.admin.grow_shards("e", "r", 2)
+    single.clock.advance(3600)
+    assert drain([old]) == 24
+    single.clock.advance(3600)
+    assert (single.admitted(1, {"n": 1}), single.admin.status("e", "r").shard_count) == (1, 2)

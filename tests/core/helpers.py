@@ -140,8 +140,10 @@ class Item:
     def debit(self, delta, seconds=0, **expected):
         return writes.debit(self._target(expected), delta, at(seconds), next(self._ids))
 
-    def debit_would_pass(self, delta, seconds=0, **expected):
-        return writes.debit_would_pass(self.state, self._target(expected), delta, at(seconds))
+    def debit_would_pass(self, delta, seconds=0, image=None, **expected):
+        return writes.debit_would_pass(
+            image or self.state, self._target(expected), delta, at(seconds)
+        )
 
     def create(self, state, delta=NO_DELTA):
         return writes.create(state, delta, next(self._ids))

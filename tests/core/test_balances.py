@@ -86,7 +86,7 @@ def test_only_hard_limits_in_the_policy_can_refuse():
         holding(4, rate(name="soft and gone", soft=True), dormant=True),
     )
     assert arithmetic.balances(state, at(10)) == {"rpm": 11}
-    assert arithmetic.soft_balances(state, at(10)) == {"soft": 12}
+    assert arithmetic.spendable(state._replace(shard_count=2), at(0)) == {"rpm": 1, "soft": 2}
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,9 @@ def test_a_dormant_limit_refuses_nothing(stored):
 
 
 def test_a_shard_that_is_yet_to_be_stored_is_not_debited_blind(stored):
-    assert not stored(holding(50), incarnation="").debit_would_pass(use(rpm=1))
+    item = stored(holding(50))
+    assert item.debit_would_pass(use(rpm=1))
+    assert not item.debit_would_pass(use(rpm=1), image=item.state._replace(incarnation=""))
 
 
 def test_a_debit_under_another_policy_is_refused(stored):

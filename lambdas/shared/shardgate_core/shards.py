@@ -241,7 +241,7 @@ def _make_way(table: Table, found: BucketState, family: str) -> Flow[bool]:
 def _replace_tombstone(
     table: Table, tombstone: BucketState, state: BucketState, delta: Delta
 ) -> Flow[Written]:
-    if tombstone.counters and tombstone.usage_hour == state.refilled_ms // HOUR_MS:
+    while tombstone.counters and tombstone.usage_hour >= state.refilled_ms // HOUR_MS:
         closed = yield from send(table, writes.close_usage_hour(tombstone, new_write_id(table)))
         if closed.state is None or closed.state.family != tombstone.family:
             return Written(False, closed.state)

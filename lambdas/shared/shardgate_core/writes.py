@@ -227,11 +227,14 @@ def restamp(state: BucketState, stamp: str, write_id: str) -> Write:
 
 
 def close_usage_hour(tombstone: BucketState, write_id: str) -> Write:
-    """Before a tombstone is replaced: the aggregator closes an hour only when it sees another."""
+    """Before a tombstone is replaced in its own hour: an aggregator closes one on seeing the next.
+
+    The totals go too, or the replacement, whose hour is earlier, would close another.
+    """
     update = _begin(tombstone.key, tombstone.shard, write_id)
-    _pin_incarnation(update, tombstone)
-    update.require("hr", "=", tombstone.usage_hour)
+    _pin_last_write(update, tombstone)
     update.add("hr", 1)
+    update.removes += map(update.name, tombstone.counters)
     return Write("UpdateItem", update.params(), write_id)
 
 
