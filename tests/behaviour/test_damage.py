@@ -3,6 +3,7 @@
 import pytest
 
 from shardgate import ConfigurationError, Limit, ResourceDisabled
+from tests.support.wire import DROP
 from tests.support.world import steer
 
 ONE = {"n": 1}
@@ -126,3 +127,26 @@ def test_the_aggregator_is_not_held_up(w, how):
     records = w.stream.read()
     damage(w, how)
     assert w.aggregate(records + w.stream.read()) == {"batchItemFailures": []}
+
+
+@pytest.mark.parametrize("how", ["no st", "no tk:n", "no v"])
+def test_usage_outlives_a_damaged_shard_whose_deletion_was_not_acknowledged(w, how):
+    def lose_the_reply(call):
+        call.forward()
+        return DROP
+
+    damage(w, how)
+    w.wire.on(lambda call: (call.operation, call.key) == ("DeleteItem", SHARD_1), lose_the_reply)
+    w.admin.reset("e", "r")
+    w.aggregate()
+    assert [row.consumed for row in w.admin.usage("e", "r")] == [{"n": 10}]
+
+
+def test_use_that_still_lands_on_a_damaged_shard_is_dated_to_its_hour(w, monkeypatch):
+    damage(w, "no wt")
+    w.clock.advance(3600)
+    steer(monkeypatch, 1)
+    with pytest.raises(ConfigurationError):
+        w.limiter.acquire("e", "r", ONE)
+    w.aggregate()
+    assert w.admin.usage("e", "r")[0].consumed == {"n": 10}

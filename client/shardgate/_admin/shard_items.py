@@ -68,8 +68,9 @@ def delete(context: AdminContext, items: list[Item]) -> Flow[None]:
         table = context.table()
         old = (yield from table.request("DeleteItem", writes.delete(item))).body.get("Attributes")
         # The aggregator writes the same snapshot, but usage must not dip until it does.
-        if old and (totals := usage.totals_in(old, retention_days)) and totals.counters:
-            yield from table.request("PutItem", {"Item": usage.snapshot(totals, totals.hour + 1)})
+        totals = usage.totals_in(old, retention_days) if old else None
+        if totals and (snapshot := usage.closing_snapshot(totals, None)):
+            yield from table.request("PutItem", {"Item": snapshot})
 
     yield from for_each([item for item in items if place_of(item)[1] == 0], delete_one)
     others = [item for item in items if place_of(item)[1] != 0]

@@ -6,8 +6,10 @@ from typing import Final
 
 from shardgate_core import codec, usage
 from shardgate_core.demand import WCU_WINDOW_MS
+from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BucketKey, Item
 from shardgate_core.state import OWN_USE, BucketState
+from shardgate_core.usage import Totals
 
 _LOW_WCU_FRACTION: Final = 0.25
 
@@ -35,27 +37,45 @@ class Batch:
 
     def add(self, position: int, old_item: Item | None, new_item: Item | None) -> None:
         """Take in one record. Raises `ConfigurationError` if an image cannot be read."""
-        old = codec.decode(old_item) if old_item else None
-        new = codec.decode(new_item) if new_item else None
-        state = new or old
-        if state is None:
-            return
-        bucket = self.buckets.setdefault(state.key, BucketActivity(position))
-        for snapshot in usage.snapshots_between(old, new, self.retention_days):
-            bucket.snapshots[snapshot["SK"]["S"]] = snapshot
-        is_same_shard = (
-            old and new and (old.family, old.incarnation) == (new.family, new.incarnation)
-        )
-        if not is_same_shard:
-            bucket.shards.pop(state.shard, None)
-        if new is None or new.is_tombstone:
-            return
-        shard = bucket.shards.setdefault(new.shard, ShardActivity(new))
+        days = self.retention_days
+        try:
+            old, new = (codec.decode(item) if item else None for item in (old_item, new_item))
+        except DamagedShard:
+            # Debits may still land on it, and whoever deletes it may save nothing.
+            salvaged = [usage.totals_in(i, days) if i else None for i in (old_item, new_item)]
+            self._close_hour(position, *salvaged)
+            raise
+        self._close_hour(position, *(usage.totals_of(s, days) if s else None for s in (old, new)))
+        if new and new.is_tombstone:
+            # Its totals have moved to its heir, which must be on record before it expires.
+            self._close_hour(position, usage.totals_of(new, days), None)
+        if state := new or old:
+            _note_change(self._bucket(state.key, position), state.shard, old, new)
+
+    def _bucket(self, key: BucketKey, position: int) -> BucketActivity:
+        return self.buckets.setdefault(key, BucketActivity(position))
+
+    def _close_hour(self, position: int, old: Totals | None, new: Totals | None) -> None:
+        if old and (snapshot := usage.closing_snapshot(old, new)):
+            self._bucket(old.key, position).snapshots[snapshot["SK"]["S"]] = snapshot
+
+
+def _note_change(
+    bucket: BucketActivity, number: int, old: BucketState | None, new: BucketState | None
+) -> None:
+    if new is None or new.is_tombstone:
+        bucket.shards.pop(number, None)
+    elif old is None or old.is_tombstone:
+        bucket.shards[number] = ShardActivity(new)
+        _note_use(bucket.shards[number], None, new)
+    elif old.family != new.family:  # what a merge adds to its counters is not use
+        bucket.shards[number] = ShardActivity(new)
+    else:
+        shard = bucket.shards.setdefault(number, ShardActivity(new))
         shard.newest = new
-        if old and new.shard == 0 and new.shard_count > old.shard_count:
+        if number == 0 and new.shard_count > old.shard_count:
             bucket.split_to_count = new.shard_count
-        if not (old and old.incarnation == new.incarnation and old.family != new.family):
-            _note_use(shard, old if is_same_shard else None, new)  # a merge is not use
+        _note_use(shard, old, new)
 
 
 def _note_use(shard: ShardActivity, old: BucketState | None, new: BucketState) -> None:

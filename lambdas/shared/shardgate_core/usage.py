@@ -4,7 +4,6 @@ A shard's usage hour only goes forward, so each hour closes once and its snapsho
 writing it again is harmless. Use in an hour is the difference from the snapshot before.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Final, NamedTuple
 
@@ -50,20 +49,14 @@ def hour_key(hour: int) -> str:
     return f"{max(0, hour):08d}"
 
 
-def snapshots_between(
-    old: BucketState | None, new: BucketState | None, retention_days: int
-) -> Iterator[Item]:
-    """The items to write when a shard goes from `old` to `new`."""
-    if old and old.counters and (new is None or new.usage_hour != old.usage_hour):
-        next_hour = max(old.usage_hour + 1, new.usage_hour if new else 0)
-        yield snapshot(totals_of(old, retention_days), next_hour)
-    # A tombstone's totals have moved to its heir. That must be on record before it expires.
-    if new and new.counters and new.is_tombstone:
-        yield snapshot(totals_of(new, retention_days), new.usage_hour + 1)
+def closing_snapshot(totals: Totals, later: Totals | None) -> Item | None:
+    """The item to write when a shard goes on to `later` or is deleted, if that closes an hour.
 
-
-def snapshot(totals: Totals, next_hour: int) -> Item:
-    """It sorts and expires by the next hour of use, because it is that hour's baseline too."""
+    It sorts and expires by the next hour of use, because it is that hour's baseline too.
+    """
+    if not totals.counters or (later and later.hour == totals.hour):
+        return None
+    next_hour = max(totals.hour + 1, later.hour if later else 0)
     key = totals.key
     return {
         **item_key(
