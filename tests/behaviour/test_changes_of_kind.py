@@ -138,3 +138,19 @@ def test_a_quota_that_becomes_a_rate_keeps_what_was_left(box, quota, used, rate,
     box.limiter().acquire("e", "r", {"n": used})
     box.admin().set_limits([Limit.per_day("n", rate)])
     assert balance(box) == left
+
+
+def test_a_refund_that_overtakes_the_change_to_a_quota_does_not_stack_on_accrual(single):
+    single.admin.set_limits([Limit.per_second("n", 1600)])
+    lease = single.new_limiter().acquire("e", "r", {"n": 1000})
+    single.clock.advance(1)
+    single.admin.set_limits([KINDS["calendar quota"]()])
+
+    def after_the_refund(call):
+        lease.release()
+        return call.forward()
+
+    single.wire.on(
+        lambda call: "gen = " in call.params.get("ConditionExpression", ""), after_the_refund
+    )
+    assert single.admitted(30, {"n": 100}) == 16

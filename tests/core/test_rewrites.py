@@ -119,7 +119,6 @@ def test_a_rate_that_becomes_a_quota_keeps_a_refund_that_the_change_missed(store
     assert tokens(item.state) == {"rpm": 20}
 
 
-@pytest.mark.xfail(strict=True, reason="a rewrite from rate to quota has no guard on refunds")
 def test_a_rate_that_becomes_a_quota_does_not_stack_accrual_on_a_refund_that_it_missed(stored):
     item = stored(holding(40))
     change = advance, new_policy(quota(name="rpm")), at(60)  # by when the rate is full again

@@ -343,8 +343,8 @@ def _guard_tokens(
     if not (new.rule.soft or new.dormant):
         # The debits that the image did not show must fit in what this write leaves.
         update.require(update.name(attribute), ">=", old.tokens - max(0, left))
-    if not (new.rule.is_quota or old.rule.is_quota):
-        _guard_refunds(update, old, after.ceiling(new) - new.tokens)
+    if not old.rule.is_quota:  # even if it becomes a quota, which may be above its share
+        _guard_refunds(update, old, max(0, after.ceiling(new) - new.tokens))
     elif not new.rule.is_quota:
         update.require(update.name(attribute), "<=", old.tokens)
 
