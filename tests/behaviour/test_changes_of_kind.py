@@ -154,3 +154,18 @@ def test_a_refund_that_overtakes_the_change_to_a_quota_does_not_stack_on_accrual
         lambda call: "gen = " in call.params.get("ConditionExpression", ""), after_the_refund
     )
     assert single.admitted(30, {"n": 100}) == 16
+
+
+@pytest.mark.parametrize(("shards", "shards_afterwards"), [(1, 1), (4, 4), (4, 1)])
+def test_a_quota_takes_no_refund_from_before_a_spell_as_a_rate(box, shards, shards_afterwards):
+    begin(box, KINDS["calendar quota"](), shards)
+    lease = box.limiter().acquire("e", "r", {"n": 1000})
+    box.admin().set_limits([Limit.per_second("n", 1600)])
+    box.advance(1)
+    box.limiter().acquire("e", "r", {"n": 1600})
+    box.advance(1)
+    box.admin().set_limits([KINDS["calendar quota"]()])
+    box.limiter().acquire("e", "r", {"n": 100})
+    box.admin().shrink_shards("e", "r", shards_afterwards)
+    lease.release()
+    assert admitted(box) == 1500

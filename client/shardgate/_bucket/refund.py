@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardgate_core import families, shards, transitions, writes
 from shardgate_core.effects import Flow, attempt_all
 from shardgate_core.errors import ShardgateError
-from shardgate_core.state import NOTHING, Amounts, BucketState, Delta
+from shardgate_core.state import NOTHING, Amounts, BucketState, Delta, policy_age
 
 from .._model.amounts import less, negated, sum_amounts
 from .bucket import Bucket
@@ -169,6 +169,7 @@ def _returnable(state: BucketState, receipts: list[Receipt]) -> Amounts:
         for receipt in receipts
         for name, amount in receipt.amounts.items()
         if amount and name in state.limits and receipt.terms.get(name) == state.term(name)
+        if policy_age(receipt.state.stamp) >= state.limits[name].quota_since
     )
 
 

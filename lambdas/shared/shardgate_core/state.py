@@ -75,6 +75,11 @@ def stamp_versions(stamp: str) -> list[int]:
     return [int(version) for version in stamp.partition(":")[0].split(".")]
 
 
+def policy_age(stamp: str) -> int:
+    """It rises with each change to any of a bucket's levels."""
+    return sum(stamp_versions(stamp))
+
+
 def has_newer_level(stamp: str, than: str) -> bool:
     """Whether any policy level has a later version in `stamp`."""
     return any(a > b for a, b in zip(stamp_versions(stamp), stamp_versions(than), strict=True))
@@ -89,6 +94,11 @@ class LimitState(NamedTuple):
     recent: Mapping[int, int] = {}  # use since the last generation, by the end of its slot
     dormant: bool = False  # left the policy, and is kept so that it does not return full
     renewed: bool = False  # starts afresh, whatever the item holds by now; not stored
+
+    @property
+    def quota_since(self) -> int:
+        """The `policy_age` at which it became a quota. Quotas do not accrue, so `carry` is free."""
+        return self.carry if self.rule.is_quota else 0
 
     def is_short_of(self, amount: int) -> bool:
         """Whether the stored tokens alone would refuse `amount`."""

@@ -20,6 +20,7 @@ from .state import (
     LimitState,
     Rule,
     Sizing,
+    policy_age,
 )
 
 _LONGEST_SKEW_MS: Final = 5000  # a clock that is further ahead is wrong
@@ -72,6 +73,10 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
             limits[rule.name] = _as_quota(state, old, rule, at_ms)
         else:
             limits[rule.name] = _as_rate(state, old, rule, at_ms)
+        if rule.is_quota:
+            # After a spell as a rate its period may be the same, but its debits are not.
+            since = old.quota_since if old and old.rule.is_quota else policy_age(sizing.stamp)
+            limits[rule.name] = limits[rule.name]._replace(carry=since)
     for name, old in state.limits.items():
         if name not in limits and not afresh and not _period_is_over(old.rule, at_ms):
             kept = _accrued(state, old, at_ms)
@@ -191,7 +196,9 @@ def _absorb(state: BucketState, absorbed: Sequence[BucketState], count: int) -> 
         rule = max((limit.rule for _, limit in holders), key=lambda rule: rule.until_ms)
         used = sum(other.share(limit.rule) - limit.tokens for other, limit in holders)
         dormant = holders[0][1].dormant
-        gained, carry = (0, 0) if dormant or rule.is_quota else _sum_carries(heir, holders)
+        gained, carry = 0, max(limit.quota_since for _, limit in holders) * rule.is_quota
+        if not (dormant or rule.is_quota):
+            gained, carry = _sum_carries(heir, holders)
         limits[name] = LimitState(rule, heir.share(rule) - used + gained, carry, dormant=dormant)
     for other in absorbed:
         counters.update(other.counters)
