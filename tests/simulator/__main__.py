@@ -9,15 +9,18 @@ from collections import Counter
 
 from shardgate import Limit
 from shardgate_core import codec
+from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BUCKET_SORT_KEY
 from tests.simulator.oracle.violation import Violation
+from tests.simulator.scenario import FOCUSES, seeds_with
 from tests.simulator.world import simulate
 
 
 def soak(arguments):
     gc.set_threshold(100_000)  # a run keeps nearly all that it makes
     counts, failures, started = Counter(), 0, time.process_time()
-    for seed in itertools.count(arguments.first_seed):
+    first, focus = arguments.first_seed, arguments.focus
+    for seed in seeds_with(focus, first) if focus else itertools.count(first):
         try:
             counts.update(simulate(seed).counts)
         except Violation as violation:
@@ -61,7 +64,10 @@ def _describe(word):
         return word
     if word["SK"]["S"] != BUCKET_SORT_KEY:
         return f"{word['PK']['S']} {word.get('doc', word.get('amounts', {})).get('S', '')}"
-    state = codec.decode(word)
+    try:
+        state = codec.decode(word)
+    except DamagedShard as error:
+        return str(error).partition(":")[0]
     limits = [
         f"{name}={limit.tokens}/{limit.rule.capacity} until={limit.rule.until_ms} "
         f"recent={dict(limit.recent)}" + " dormant" * limit.dormant
@@ -80,6 +86,7 @@ def main():
     command = commands.add_parser("soak", help="run consecutive seeds")
     command.add_argument("--operations", type=int, default=1_000_000)
     command.add_argument("--first-seed", type=int, default=0)
+    command.add_argument("--focus", choices=FOCUSES, help="run only the seeds that press on it")
     command.add_argument("--most-failures", type=int, default=20)
     command.set_defaults(run=soak)
     command = commands.add_parser("replay", help="run one seed, printing every event")

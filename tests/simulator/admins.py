@@ -1,18 +1,37 @@
 """Whoever runs `Admin`: its real flows, racing the clients and each other."""
 
 from dataclasses import replace
+from itertools import pairwise
 
-from shardgate._admin import buckets, entities, policies, resharding, usage
+from shardgate import Limit
+from shardgate._admin import buckets, entities, policies, resharding, stored_limits, usage
 from shardgate._admin.context import AdminContext
 from shardgate._policy.documents import Scope
 from shardgate_core.effects import Sleep
-from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.errors import ConfigurationError, DamagedShard, RateLimiterUnavailable
 from shardgate_core.keys import ALL_RESOURCES, BucketKey
 from shardgate_core.state import Writer
 from shardgate_core.table import Environment
+from tests.simulator.damage import damage_a_shard
+from tests.simulator.oracle.edits import Placing
+from tests.simulator.oracle.hierarchy import Place
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.process import Process
-from tests.simulator.scenario import INLINE, NAMESPACE, ORG, OTHER_RESOURCE, PARENTS, RESOURCE, TEAM
+from tests.simulator.scenario import (
+    INLINE,
+    KEY,
+    LONER,
+    NAMESPACE,
+    ORG,
+    OTHER_KEY,
+    OTHER_RESOURCE,
+    PARENTS,
+    RESOURCE,
+    SPINE,
+    TEAM,
+    UNITS,
+    draw_kind,
+)
 
 _TIMEOUT_SECONDS = 10
 
@@ -32,6 +51,7 @@ class Operator(Process):
         env = Environment(world.store.name, Writer.CLIENT, self.clock, self.monotonic, 3, self.rng)
         self._context = AdminContext(env, NAMESPACE, name, _TIMEOUT_SECONDS)
         self._scenario = world.scenario
+        self._oracle = world.oracle
 
     def set_up(self):
         def flow():
@@ -41,6 +61,11 @@ class Operator(Process):
                 yield from self._set(Scope(None, resource), limits[1:])
             for entity_id in (ORG, *PARENTS):
                 yield from self._create(entity_id)
+            if "race" in self._scenario.admin_actions:
+                for parent_id, entity_id in pairwise((None, *SPINE)):
+                    yield from self._place("create", entity_id, Place(parent_id, False))
+                for entity_id in UNITS:
+                    yield from self._place("create", entity_id, Place(None, True))
             yield from self._set(Scope(ORG), [scaled(limit, 1.5) for limit in limits])
             if self._scenario.spanning:
                 yield from self._set(Scope(ORG, ALL_RESOURCES), [scaled(limits[-1], 2)])
@@ -55,9 +80,25 @@ class Operator(Process):
         entity_id = self.rng.choice(self._scenario.entities)
         if action not in ("delete", "bypass") and self.rng.random() < 0.3:
             entity_id = PARENTS.get(entity_id, entity_id)
-        if entity_id != INLINE and (action, entity_id) != ("delete", TEAM):
+        if action == "race":
+            self._world.rivals.race()
+        elif entity_id != INLINE and (action, entity_id) != ("delete", TEAM):
             self._world.log(self.name, action, entity_id)
             self._run(action, getattr(self, "_" + action)(Scope(entity_id, RESOURCE)))
+
+    def later(self, seconds, action, *arguments):
+        """Its part in a race."""
+
+        def begin():
+            self._world.log(self.name, action, *arguments)
+            if action == "merge":
+                flow = self._merge(*arguments)
+            else:
+                place = None if action == "delete" else Place(arguments[1], True)
+                flow = self._place(action, arguments[0], place)
+            self._run(f"racing {action}", flow)
+
+        self._timeline.after(seconds, lambda: self.when_running(begin))
 
     def read_usage(self, entity_id, resource, on_rows):
         query = usage.UsageQuery(Scope(entity_id, resource))
@@ -71,6 +112,8 @@ class Operator(Process):
         def ended(result):
             if not isinstance(result, Exception):
                 then(result)
+            elif self._oracle.damage.explains(result, started_ms):
+                pass
             elif not isinstance(result, RateLimiterUnavailable) or self.troubled_ms < started_ms:
                 raise Violation("error", f"{what} raised {result!r}") from result
 
@@ -83,8 +126,45 @@ class Operator(Process):
         return self._edit(scope, limits=tuple(sorted(limits, key=lambda limit: limit.name)))
 
     def _create(self, entity_id):
-        entity = entities.Entity(entity_id, PARENTS.get(entity_id), entity_id in PARENTS)
-        return entities.create(self._context, entity)
+        return self._place("create", entity_id, Place(PARENTS.get(entity_id), entity_id in PARENTS))
+
+    def _place(self, action, entity_id, place):
+        """Create, move or delete an entity. The oracle judges a refusal too."""
+        placing = Placing(action, entity_id, place, self._timeline.now_ms)
+        self._oracle.edits.before_placing(placing)
+        try:
+            if action == "create":
+                yield from entities.create(self._context, entities.Entity(entity_id, *place))
+            elif action == "move":
+                yield from entities.move(self._context, entity_id, *place)
+            else:
+                yield from entities.delete(self._context, entity_id)
+        except ConfigurationError as error:
+            self._oracle.edits.on_refused(placing, error)
+        else:
+            self._oracle.edits.on_placed(placing)
+
+    def _move(self, scope):
+        if scope.entity_id == LONER:  # which is no entity until then
+            yield from self._create(LONER)
+        parent_id = self.rng.choice([None, ORG, ORG, TEAM, TEAM, KEY, OTHER_KEY])
+        yield from self._place("move", scope.entity_id, Place(parent_id, self.rng.random() < 0.8))
+
+    def _merge(self, scope, name):
+        started_ms = self._timeline.now_ms
+        edit = stored_limits.setting([Limit.per(name, 1, 1)], merge=True)
+        yield from stored_limits.change(self._context, "set_limits", scope, edit)
+        self._oracle.edits.on_merged(scope, name, started_ms)
+
+    def _change_kind(self, scope):
+        scenario = self._scenario
+        limits = [draw_kind(self.rng, limit, scenario.quota_reset) for limit in scenario.limits]
+        return self._set(self.rng.choice([scope, scope, Scope(None, scope.resource)]), limits)
+
+    def _damage(self, scope):
+        if damage_a_shard(self._world, BucketKey(NAMESPACE, *scope)):
+            yield Sleep(self.rng.random() * self.rng.choice([0.1, 3, 10]))
+            yield from self._reset(scope)
 
     def _draw_limits(self):
         rng = self.rng
@@ -105,9 +185,9 @@ class Operator(Process):
         return self._set(self.rng.choice([scope, Scope(scope.entity_id)]), self._draw_limits())
 
     def _reset(self, scope):
-        return buckets.change_now(
-            self._context, "reset", scope, lambda level: level._replace(resets=level.resets + 1)
-        )
+        started_ms = self._timeline.now_ms
+        yield from buckets.reset(self._context, BucketKey(NAMESPACE, *scope))
+        self._oracle.damage.on_reset(tuple(scope), started_ms, self._timeline.now_ms)
 
     def _top_up(self, scope):
         limit = self.rng.choice(self._scenario.limits)
@@ -115,7 +195,9 @@ class Operator(Process):
         key = BucketKey(NAMESPACE, *scope)
         try:
             yield from buckets.top_up(self._context, key, amounts, self._context.env.new_id())
-        except buckets.ConfigurationError:
+        except DamagedShard:
+            raise
+        except ConfigurationError:
             if "bypass" not in self._scenario.admin_actions:  # which leaves nothing to top up
                 raise
 
@@ -124,7 +206,7 @@ class Operator(Process):
         return resharding.grow(self._context, BucketKey(NAMESPACE, *scope), count)
 
     def _delete(self, scope):
-        yield from entities.delete(self._context, scope.entity_id)
+        yield from self._place("delete", scope.entity_id, None)
         yield Sleep(self.rng.random())
         if scope.entity_id in PARENTS:
             yield from self._create(scope.entity_id)

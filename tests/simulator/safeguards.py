@@ -2,9 +2,14 @@
 
 from unittest.mock import patch
 
+from shardgate._admin import family, policies, shard_items
 from shardgate._admission.outage.local import LocalBuckets
 from shardgate._admission.outage.unmetered import UnmeteredUse
+from shardgate._bucket.batch import Batch
+from shardgate._policy.cache import PolicyLoader
 from shardgate_core import transitions, writes
+from shardgate_core.effects import Sleep
+from shardgate_core.errors import DamagedShard
 
 
 def _without(name):
@@ -33,6 +38,82 @@ def _with_fresh_shares():
     return patch.object(transitions, "child_of", full_child_of)
 
 
+def _with_first_parents():
+    """A process reads limits again, but keeps each entity where it first saw it."""
+    read, first_seen = PolicyLoader._read, {}
+
+    def read_but_for_parents(loader, *arguments):
+        reads = yield from read(loader, *arguments)
+        for subject, found in reads.items():
+            first = first_seen.setdefault((loader, subject), found.document)
+            document = found.document._replace(parent_id=first.parent_id)
+            reads[subject] = loader._cache.reads.put(subject, found._replace(document=document))
+        return reads
+
+    return patch.object(PolicyLoader, "_read", read_but_for_parents)
+
+
+def _without_height_pin():
+    def replace(pinned, context, after, height):
+        return policies.put(context, pinned.document, after)
+
+    return patch.object(family.Pinned, "replace", replace)
+
+
+def _without_ancestor_pins():
+    return patch.object(family, "count_on", return_value=[])
+
+
+def _without_revision_pin():
+    """Of an edit to a level. A change of parent keeps its own."""
+    put = policies.put
+
+    def put_regardless(context, before, after):
+        kind, params = put(context, before, after)
+        is_edit = before.levels != after.levels and before.deletions == after.deletions
+        return kind, {"Item": params["Item"]} if is_edit else params
+
+    return patch.object(policies, "put", put_regardless)
+
+
+def _with_new_kinds_starting(fraction):
+    """A rate that becomes a quota has that much of its share, whatever was used."""
+    as_quota = transitions._as_quota
+
+    def as_new_quota(state, old, rule, at_ms):
+        kept = as_quota(state, old, rule, at_ms)
+        return kept if old.rule.is_quota else kept._replace(tokens=state.share(rule) * fraction)
+
+    return lambda: patch.object(transitions, "_as_quota", as_new_quota)
+
+
+def _without_pooling_old_debts():
+    """Shards are pooled for a resized quota, but not for a rate that was another kind."""
+    return patch.object(
+        transitions, "_may_inherit_debt", lambda old, rule: rule.is_quota and not rule.soft
+    )
+
+
+def _without_naming_lost_shards():
+    """A caller waits for it instead, until its time is up."""
+    try_shards = Batch._try_shards
+
+    def wait_in_vain(batch):
+        try:
+            yield from try_shards(batch)
+        except DamagedShard:
+            yield Sleep(max(0, batch._bucket.table.deadline - batch._bucket.table.env.monotonic()))
+
+    return patch.object(Batch, "_try_shards", wait_in_vain)
+
+
+def _without_mending():
+    def delete_nothing(context, items):
+        yield Sleep(0)
+
+    return patch.object(shard_items, "delete", delete_nothing)
+
+
 REMOVALS = {
     "generation": _without_generation_pin,
     "incarnation": _without("_pin_incarnation"),
@@ -43,4 +124,14 @@ REMOVALS = {
     "unmetered-count": _never_refusing(UnmeteredUse, "take"),
     "metered-held-to-unmetered": _never_refusing(UnmeteredUse, "refusal"),
     "local-fraction": _never_refusing(LocalBuckets, "take"),
+    "fresh-parents": _with_first_parents,
+    "children-pin": _without_height_pin,
+    "height-pin": _without_height_pin,
+    "ancestor-pins": _without_ancestor_pins,
+    "revision-pin": _without_revision_pin,
+    "use-kept": _with_new_kinds_starting(1),
+    "balance-kept": _with_new_kinds_starting(0),
+    "debts-pooled": _without_pooling_old_debts,
+    "lost-shard-named": _without_naming_lost_shards,
+    "reset-mends": _without_mending,
 }

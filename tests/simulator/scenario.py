@@ -16,11 +16,16 @@ ORG, TEAM, KEY, OTHER_KEY, LONER, INLINE = (
 )
 GUESTS = "guests"  # stands for many entities, each seldom seen
 RESOURCE, OTHER_RESOURCE = (name.ljust(40, "-") for name in ("llm", "search"))
-PARENTS = {TEAM: ORG, KEY: TEAM, OTHER_KEY: ORG}
+PARENTS = {TEAM: ORG, KEY: TEAM, OTHER_KEY: ORG}  # at first
+# What administrators race over: a line that has room for one more, and entities to put anywhere.
+SPINE = tuple(f"spine-{n}" for n in range(7))
+UNITS = tuple(f"unit-{n}" for n in range(4))
 ADMIN_ACTIONS = (
     *("set_limits", "override", "reset", "top_up", "grow"),
     *("delete", "disable", "bypass"),
 )
+# Fewer worlds have these, as they take time or replace sharper checks.
+RARE_ADMIN_ACTIONS = ("move", "race", "change_kind", "damage")
 MODES = ("block", "allow", "local")
 FOLLOW_UPS = ("release", "settle_lower", "settle_higher", "adjust_into_debt")
 
@@ -32,6 +37,7 @@ class Scenario:
     clients: int
     entities: tuple
     limits: tuple
+    quota_reset: str  # of a rate that becomes a quota
     spanning: bool  # the organisation has limits across resources
     also_rate: float
     request_fraction: float  # of a limit's capacity, typically
@@ -45,6 +51,7 @@ class Scenario:
     cancel_rate: float
     admin_actions: tuple
     admin_rate: float
+    operators: int
     first_shard_count: int
     stream_lag_seconds: float | None  # None: no aggregator until the end
     skew_ms: int
@@ -145,6 +152,37 @@ FOCUSES = {
         "request_fraction": 0.3,
         "skew_ms": 0,
     },
+    "moves": {  # entities that change their parents while processes cache the old ones
+        "admin_actions": ("move", "move", "move", "disable", "delete"),
+        "admin_rate": 0.05,
+        "config_cache_ttl": 0.5,
+        "entities": (KEY, OTHER_KEY, TEAM),
+    },
+    "racing administrators": {
+        "admin_actions": ("race",),
+        "admin_rate": 0.1,
+        "entities": UNITS,
+        "first_shard_count": 1,
+        "latency_ms": 10,
+        "limits": (Limit.per("rpm", 64, 60),),
+        "load": 1.5,
+        "operators": 3,
+        "request_fraction": 0.02,
+    },
+    "changing kinds": {  # of a limit that is overdrawn whenever it is soft
+        "admin_actions": ("change_kind",) * 6 + ("top_up", "grow"),
+        "admin_rate": 0.06,
+        "config_cache_ttl": 0.5,
+        "limits": (Limit.per("rpm", 64, 20),),
+        "load": 4,
+        "request_fraction": 0.05,
+    },
+    "lost shards": {
+        "admin_actions": ("damage", "damage", "grow"),
+        "admin_rate": 0.08,
+        "first_shard_count": 4,
+        "latency_ms": 10,
+    },
     "crowd": _CROWD,
     "prepaid crowd": _CROWD | {"prepay_seconds": 1},
     **{f"overload: {mode}": _OVERLOAD | {"on_unavailable": mode} for mode in MODES},
@@ -159,23 +197,25 @@ def draw_scenario(rng):
     return scenario
 
 
-def seeds_with(focus):
-    return (seed for seed in count() if draw_scenario(random.Random(seed)).focus == focus)
+def seeds_with(focus, first=0):
+    return (seed for seed in count(first) if draw_scenario(random.Random(seed)).focus == focus)
 
 
 def _draw_freely(rng):
-    def some(options):
-        return tuple(option for option in options if rng.random() < 0.5)
+    def some(options, chance=0.5):
+        return tuple(option for option in options if rng.random() < chance)
 
     names = rng.choice([["rpm"], ["spend"], ["rpm", "spend"], ["rpm", "tpm", "spend"]])
     soft_name = rng.choice(["tpm", None, None])
     entities = [[LONER], [LONER], [KEY], [OTHER_KEY], [KEY, OTHER_KEY, TEAM], [LONER, INLINE]]
+    admin_actions = some(ADMIN_ACTIONS) + some(RARE_ADMIN_ACTIONS, 0.25)
     return Scenario(
         operations=rng.choice([300, 600, 1200]),
         start_seconds=rng.choice([3570, 86_380, 1000]) + rng.random(),
         clients=rng.choice([1, 2, 3, 5, 8]),
         entities=tuple(rng.choice(entities)),
         limits=tuple(_draw_limit(rng, name, name == soft_name) for name in names),
+        quota_reset=rng.choice(["* * * * *", "day", "5s", "20s"]),
         spanning=rng.random() < 0.3,
         also_rate=rng.choice([0, 0, 0.3]),
         request_fraction=rng.choice([0.003, 0.02, 0.02, 0.1, 0.3]),
@@ -187,8 +227,9 @@ def _draw_freely(rng):
         follow_up_rate=rng.choice([0.1, 0.5, 0.9]),
         wait_rate=rng.choice([0, 0, 0.1]),
         cancel_rate=rng.choice([0, 0, 0.05]),
-        admin_actions=some(ADMIN_ACTIONS) if rng.random() < 0.75 else (),
+        admin_actions=admin_actions if rng.random() < 0.75 else (),
         admin_rate=rng.choice([0.01, 0.03]),
+        operators=rng.choice([1, 2, 3]),
         first_shard_count=rng.choice([1, 1, 1, 1, 2, 2, 4, 8]),
         stream_lag_seconds=rng.choice([None, 0.05, 1, 20]),
         skew_ms=rng.choice([0, 0, 20, 500]),
@@ -204,6 +245,14 @@ def _draw_freely(rng):
         on_unavailable=rng.choice(["block", "block", "allow", "local"]),
         most_calls=rng.choice([64, 64, 64, 2]),
     )
+
+
+def draw_kind(rng, limit, quota_reset):
+    """The limit as a rate or a quota, soft or hard, of about its size."""
+    amount, soft = limit.amount * rng.choice([0.6, 1, 1, 2]), rng.random() < 0.35
+    if rng.random() < 0.5:
+        return Limit.quota(limit.name, amount, reset=limit.reset or quota_reset, soft=soft)
+    return Limit.per(limit.name, amount, limit.period_seconds or 20, soft=soft)
 
 
 def _draw_limit(rng, name, soft):

@@ -84,6 +84,7 @@ class Store:
     def __init__(self, *, short_cut=True):
         self.name = f"simulated-{next(_table_numbers)}"
         self._short_cut = short_cut
+        self._stripped = set()  # keys, for which only the emulator has DynamoDB's errors
         definition = table_definition(self.name)
         del definition["StreamSpecification"]  # the simulator keeps its own, in virtual time
         assert perform(Call("CreateTable", definition, 1)).outcome is Outcome.OK
@@ -100,6 +101,12 @@ class Store:
 
     def remove(self, key):
         return _ministack._remove_item(self._table, *key)
+
+    def strip(self, item, attribute):
+        stripped = {name: value for name, value in item.items() if name != attribute}
+        perform(Call("PutItem", {"TableName": self.name, "Item": stripped}, 1))
+        self._stripped.add(key_of(item))
+        return self.get(key_of(item))
 
     def perform(self, call):
         """The reply, and (old item, new item) for each item that changed."""
@@ -125,6 +132,8 @@ class Store:
 
     def _update(self, params):
         key = key_of(params["Key"])
+        if key in self._stripped:
+            return None
         old = self.get(key)
         condition, update = params["ConditionExpression"], params["UpdateExpression"]
         operands = params["ExpressionAttributeValues"], params.get("ExpressionAttributeNames", {})

@@ -1,9 +1,11 @@
 """One shard of the table's stream, and the Lambda that reads it: late, and at least once."""
 
+from contextlib import suppress
+
 from shardgate_aggregator.batch import Batch
 from shardgate_aggregator.process import process_bucket
 from shardgate_core.effects import attempt_all
-from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.errors import DamagedShard, RateLimiterUnavailable
 from shardgate_core.state import Writer
 from shardgate_core.table import Environment, Table
 from shardgate_core.usage import DEFAULT_RETENTION_DAYS
@@ -37,7 +39,9 @@ class StreamShard:
         end = min(len(self.records), start + rng.choice([3, 100, 1000]))
         batch = Batch(DEFAULT_RETENTION_DAYS)
         for position in range(start, end):
-            batch.add(position, *self.records[position])
+            with suppress(DamagedShard):  # as the handler skips such a record
+                batch.add(position, *self.records[position])
+        started_ms = world.timeline.now_ms
         process = Process(world, self._name, _TIMEOUT_SECONDS)
         timing = process.clock, process.monotonic, 2
         env = Environment(world.store.name, Writer.AGGREGATOR, *timing, process.rng)
@@ -59,7 +63,7 @@ class StreamShard:
                     world.counts.update({f"aggregator: {k}": n for k, n in result.items()})
                 elif isinstance(result, RateLimiterUnavailable) and process.troubled_ms > 0:
                     failed.append(bucket.first_position)
-                else:
+                elif not world.oracle.damage.explains(result, started_ms):
                     raise Violation("error", f"the aggregator raised {result!r}") from result
             if world.network.fault_rate and rng.random() < 0.2:
                 world.counts["fault: repeated batch"] += 1

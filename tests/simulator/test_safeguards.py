@@ -1,5 +1,6 @@
 """The simulator can fail: it catches the loss of each main safeguard."""
 
+from functools import cache
 from itertools import islice
 
 import pytest
@@ -9,37 +10,72 @@ from tests.simulator.safeguards import REMOVALS
 from tests.simulator.scenario import seeds_with
 from tests.simulator.world import simulate
 
-FOCUS_THAT_NEEDS = {
-    "generation": "refund races",
-    "incarnation": "deletions",
-    "recent-use": "refund races",
-    "moved-tokens": "lost replies",
-    "refund-guard": "refund races",
-    "valid-until": "lost replies",
-    "unmetered-count": "overload: allow",
-    "metered-held-to-unmetered": "overload: allow",
-    "local-fraction": "overload: local",
+_RACES = "racing administrators"
+# The focus that needs each, and how the oracle must describe its loss.
+CAUGHT_BY = {
+    "generation": ("refund races", "over-admission"),
+    "incarnation": ("deletions", "over-admission"),
+    "recent-use": ("refund races", "over-admission"),
+    "moved-tokens": ("lost replies", "over-admission"),
+    "refund-guard": ("refund races", "over-admission"),
+    "valid-until": ("lost replies", "over-admission"),
+    "unmetered-count": ("overload: allow", "over-admission"),
+    "metered-held-to-unmetered": ("overload: allow", "over-admission"),
+    "local-fraction": ("overload: local", "over-admission"),
+    "fresh-parents": ("moves", "wrong chain"),
+    "children-pin": (_RACES, "orphan"),
+    "height-pin": (_RACES, "too deep"),
+    "ancestor-pins": (_RACES, "cycle"),
+    "revision-pin": (_RACES, "lost edit"),
+    "use-kept": ("changing kinds", "over-admission"),
+    "balance-kept": ("changing kinds", "needless refusal"),
+    "debts-pooled": ("changing kinds", "over-admission"),
+    "lost-shard-named": ("lost shards", "needless timeout"),
+    "reset-mends": ("lost shards", "error"),
+}
+
+
+# No more of each world than it takes to notice.
+_CALM = {
+    "fault_rate": 0,
+    "follow_ups": (),
+    "key_writes_per_second": 0,
+    "most_calls": 64,
+    "on_unavailable": "block",
+    "stream_lag_seconds": None,
+    "wcu_per_second": 1000,
+}
+OVERRIDES = {
+    "overload: allow": {"operations": 1000},
+    "overload: local": {"operations": 1000},
+    "moves": _CALM | {"operations": 100, "admin_rate": 0.1},
+    _RACES: _CALM | {"operations": 40, "admin_rate": 0.3},
+    "changing kinds": _CALM | {"operations": 120, "first_shard_count": 2, "admin_rate": 0.1},
+    "lost shards": _CALM | {"operations": 80},
 }
 
 
 def run(seed, focus):
-    simulate(seed, operations=1000 if "overload" in focus else 200)
+    simulate(seed, **OVERRIDES.get(focus, {"operations": 200}))
 
 
-def first_over_admission(focus):
+run_intact = cache(run)
+
+
+def first_violation(focus, kind):
     """Any change to the product reshuffles a seed's events, so this searches."""
     for seed in islice(seeds_with(focus), 60):
         try:
             run(seed, focus)
         except Violation as violation:
-            if violation.kind == "over-admission":
+            if violation.kind == kind:
                 return seed
     pytest.fail(f"no seed that presses on {focus} noticed")
 
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
-def test_the_product_over_admits_without(safeguard):
-    focus = FOCUS_THAT_NEEDS[safeguard]
+def test_a_promise_is_broken_without(safeguard):
+    focus, kind = CAUGHT_BY[safeguard]
     with REMOVALS[safeguard]():
-        seed = first_over_admission(focus)
-    run(seed, focus)  # which raises unless the removal was the cause
+        seed = first_violation(focus, kind)
+    run_intact(seed, focus)  # which raises unless the removal was the cause

@@ -11,6 +11,13 @@ import pytest
 from tests.simulator.scenario import FOCUSES, seeds_with
 from tests.simulator.world import simulate
 
+OPERATIONS = {
+    "crowd": 1500,
+    "prepaid crowd": 1500,
+    "racing administrators": 60,
+    "changing kinds": 120,
+}
+
 
 def passes(seed, **overrides):
     """A broken promise raises. This adds that the oracle had something to judge."""
@@ -26,7 +33,7 @@ def test_what_is_admitted_under_overload_is_judged(mode):
 
 @pytest.mark.parametrize("focus", FOCUSES)
 def test_the_promises_hold_under(focus):
-    assert passes(next(seeds_with(focus)), operations=1500 if "crowd" in focus else 200)
+    assert passes(next(seeds_with(focus)), operations=OPERATIONS.get(focus, 200))
 
 
 @pytest.mark.parametrize("seed", list(islice(seeds_with(None), 5)))

@@ -15,6 +15,7 @@ from tests.simulator.callers import Client
 from tests.simulator.network import Network
 from tests.simulator.oracle.oracle import Oracle
 from tests.simulator.oracle.violation import Violation
+from tests.simulator.rivals import Rivals
 from tests.simulator.scenario import GUESTS, LONER, REPLICA_LAG_MS, draw_scenario
 from tests.simulator.store import Store, decoding_once, key_of
 from tests.simulator.stream import StreamShard
@@ -58,7 +59,8 @@ class World:
         self._numbers = itertools.count()
         self._stream = [StreamShard(self, f"aggregator-{n}") for n in range(_STREAM_SHARDS)]
         self._clients = [self._new(Client) for _ in range(scenario.clients)]
-        self._operator = self._new(Operator)
+        self.operators = [self._new(Operator) for _ in range(scenario.operators)]
+        self.rivals = Rivals(self)
         self._mean_gap_seconds = 0
 
     @property
@@ -69,7 +71,7 @@ class World:
     def run(self):
         self.log(self.scenario)
         self._set_faults(False)
-        self._operator.set_up()
+        self.operators[0].set_up()
         self._settle()
         self._set_faults(True)
         self._arrive(self.scenario.operations)
@@ -81,8 +83,10 @@ class World:
         self._settle()
         self.oracle.calls.check_charges()
         for entity_id, resource in self.oracle.usage.buckets():
+            if (entity_id, resource) in self.oracle.damage.uncounted_buckets:
+                continue
             check = partial(self.oracle.usage.check_report, entity_id, resource)
-            self._operator.read_usage(entity_id, resource, check)
+            self.operators[0].read_usage(entity_id, resource, check)
         self._settle()
 
     def log(self, *words):
@@ -93,8 +97,8 @@ class World:
         process.crashed = True
         if process in self._clients:
             self._clients[self._clients.index(process)] = self._new(Client)
-        elif process is self._operator:
-            self._operator = self._new(Operator)
+        elif process in self.operators:
+            self.operators[self.operators.index(process)] = self._new(Operator)
 
     def on_changes(self, changes, sent):
         """`sent` is None where the table itself expired the item."""
@@ -102,9 +106,13 @@ class World:
             partition_key, sort_key = key_of(new or old)
             self.log(sent.process.name if sent else "TTL", "writes", new or f"no {partition_key}")
             if sort_key == BUCKET_SORT_KEY:
-                self._digest.update(f"{self.timeline.seconds}{new and new['w0']}".encode())
-                self._stream[zlib.crc32(partition_key.encode()) % _STREAM_SHARDS].append(old, new)
+                self._publish(old, new)
         self.oracle.on_changes(changes, sent)
+
+    def on_damage(self, old, new):
+        self.log("someone", "strips" if new else "deletes", old, *(old.keys() - (new or old)))
+        self._publish(old, new)
+        self.oracle.on_damage(old, new)
 
     def on_log_record(self, record):
         """The product logs what fails in the background. Only a lack of time is an excuse."""
@@ -113,6 +121,11 @@ class World:
         errors = [a for a in (*arguments, *(record.exc_info or ())) if isinstance(a, Exception)]
         self.oracle.calls.on_background_errors(errors)
         return False
+
+    def _publish(self, old, new):
+        self._digest.update(f"{self.timeline.seconds}{new and new.get('w0')}".encode())
+        partition_key, _ = key_of(new or old)
+        self._stream[zlib.crc32(partition_key.encode()) % _STREAM_SHARDS].append(old, new)
 
     def _new(self, kind):
         return kind(self, f"{kind.__name__.lower()}-{next(self._numbers)}")
@@ -137,7 +150,8 @@ class World:
         client = rng.choice(self._clients)
         client.when_running(partial(client.call, entity_id))
         if scenario.admin_actions and rng.random() < scenario.admin_rate:
-            self._operator.when_running(self._operator.act)
+            operator = rng.choice(self.operators)
+            operator.when_running(operator.act)
         if rng.random() < self.network.fault_rate / 50:
             self.counts["fault: outage"] += 1
             self.network.outage_until_ms = self.timeline.now_ms + rng.random() * 6000

@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from tests.simulator.oracle.ceiling import RateCeiling
 from tests.simulator.oracle.floor import RateFloor
+from tests.simulator.oracle.kinds import ChangingLimit
 from tests.simulator.oracle.quota import QuotaLedger
 from tests.simulator.oracle.violation import Violation
 
@@ -25,12 +27,15 @@ class _Shard:
 
 
 class BucketModel:
-    def __init__(self, history, bucket, scenario):
+    def __init__(self, history, bucket, scenario, counts):
+        self.is_followed = True  # until a shard that was lost is made again
         self.ceilings = {}  # by name and epoch
         self._history = history
         self._bucket = bucket
         self._scenario = scenario
+        self._counts = counts
         self._shards = {}
+        self._changing = {}  # by name: followed from the start, if kinds may change in this world
         self._quotas = {}  # by name and epoch
         self._refundable = Counter()  # by process and name
 
@@ -66,13 +71,30 @@ class BucketModel:
         enforced = history.enforced(bucket, shard.versions)
         if missing := enforced.keys() - new.limits.keys():
             raise Violation("over-admission", f"{bucket} is stamped for {missing} but lacks it")
+        if "change_kind" in self._scenario.admin_actions:
+            self._follow_kinds(write, shard.versions)
         for name, limit in new.limits.items():
-            if not limit.rule.soft:
-                self._check_refund(write, name)
+            self._check_refund(write, name)
+            if not (limit.rule.soft or history.has_changed_kind(bucket, name)):
                 self._follow(write, shard, name, enforced.get(name), oldest_versions)
+
+    def on_pooled(self, writes):
+        """After `on_write` for each of a transaction's writes, which may move a rate's tokens."""
+        for name in dict.fromkeys(name for write in writes for name in write.new.limits):
+            if not _was_in_debt(writes, name):
+                continue
+            if name in self._changing:
+                self._changing[name].on_pooled(writes)
+            floors = {write: self._shards[write.new.shard].floors.get(name) for write in writes}
+            if all(floors.values()) and not self._history.has_changed_kind(self._bucket, name):
+                shortfall = sum(floor.shortfall(write) for write, floor in floors.items())
+                for floor in floors.values():
+                    floor.on_pooled(max(0, shortfall) / len(floors))
 
     def may_refuse(self, amounts, asked, at_ms):
         """Whether images taken since `asked.images_since_ms` can show it short at `at_ms`."""
+        if not self.is_followed:
+            return True
         versions = self._history.versions_at(self._bucket, asked.policy_since_ms)
         epoch = self._history.levels(self._bucket, versions)[-1].resets
         is_sharded = len(self._shards) > 1
@@ -82,12 +104,20 @@ class BucketModel:
         short_shards = set()
         for name, amount in amounts.items():
             specs = self._history.specs_since(self._bucket, versions, name)
-            if not specs or specs[0].soft:
+            specs = [spec for spec in specs if not spec.soft]
+            if not specs:
                 continue
             capacity = min(shape.capacity for spec in specs for shape in spec.shapes)
             if amount > capacity:
                 return True
-            if specs[0].quota_ms:
+            if self._history.has_changed_kind(self._bucket, name):
+                counts = {number: shard.count for number, shard in self._shards.items()}
+                for spec in specs if name in self._changing else ():
+                    least = partial(self._changing[name].least_by_shard, spec, epoch, asked)
+                    if sum(least(pooled_ms, counts).values()) < amount + len(counts):
+                        return True
+                    short_shards.update(s for s, n in least(at_ms, counts).items() if n <= amount)
+            elif specs[0].quota_ms:
                 if self._quota_may_refuse(name, epoch, capacity - amount, asked, pooled_ms):
                     return True
                 short_shards.update(self._shards)
@@ -125,6 +155,13 @@ class BucketModel:
         if self._refundable[key] < 0:
             raise Violation("over-admission", f"{name!r} of {self._bucket} was refunded twice")
 
+    def _follow_kinds(self, write, versions):
+        for name in dict.fromkeys([*write.new.limits, *self._changing]):
+            if name not in self._changing:
+                place = self._history, self._bucket, name, self._scenario.skew_ms
+                self._changing[name] = ChangingLimit(*place, self._counts)
+            self._changing[name].on_write(write, versions)
+
     def _follow(self, write, shard, name, spec, oldest_versions):
         skew_ms, key = self._scenario.skew_ms, (name, write.new.epoch)
         # A refund is owed in full, unless something came between it and its debit.
@@ -146,6 +183,10 @@ class BucketModel:
         is_calm = process.troubled_ms < write.earliest_ms
         age_ms = 3 * self._scenario.latency_ms if is_calm else process.timeout_ms
         shard.floors[name].on_write(write, shard.versions, bool(spec), age_ms, undisturbed_ms)
+
+
+def _was_in_debt(writes, name):
+    return any(name in w.old.limits and w.old.limits[name].tokens < 0 for w in writes)
 
 
 def _terms(state):

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 from shardgate._admission.request import CallerLeft
 from shardgate._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
-from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.errors import DamagedShard, RateLimiterUnavailable
 from tests.simulator.oracle.policy import versions_of
 from tests.simulator.oracle.unmetered import UnmeteredChecks
 from tests.simulator.oracle.violation import Violation
-from tests.simulator.scenario import PARENTS, REPLICA_LAG_MS, RESOURCE
+from tests.simulator.scenario import REPLICA_LAG_MS, RESOURCE
+
+# No contention takes this many calls, one after another. Only reading a lost shard for ever does.
+_MOST_CALLS_IN_A_ROW = 50
 
 
 @dataclass(eq=False, slots=True)
@@ -44,10 +47,12 @@ class Claim:
 
 
 class CallChecks:
-    def __init__(self, scenario, history, models, counts):
+    def __init__(self, scenario, history, hierarchy, models, damage, counts):
         self._scenario = scenario
         self._history = history
+        self._hierarchy = hierarchy
         self._models = models
+        self._damage = damage
         self._counts = counts
         self.deleted_ms = defaultdict(lambda: -math.inf)  # by bucket
         self.expired_ms = defaultdict(lambda: -math.inf)  # by bucket, as TTL deletes it
@@ -73,7 +78,7 @@ class CallChecks:
 
     def on_background_errors(self, errors):
         for error in errors:
-            if not isinstance(error, RateLimiterUnavailable):
+            if not (isinstance(error, RateLimiterUnavailable) or self._damage.explains(error)):
                 raise Violation("error", f"background work raised {error!r}") from error
 
     def on_return(self, claim, result):
@@ -85,7 +90,8 @@ class CallChecks:
         claim.images_since_ms = self._before_calls_in_flight(process, cached_ms)
         claim.policy_since_ms = self._policy_since_ms(process, claim.started_ms)
         if isinstance(result, Exception) and not self._may_raise(claim, result):
-            raise Violation("error", f"{process.name} raised {result!r}") from result
+            kind = "needless timeout" if isinstance(result, RateLimiterUnavailable) else "error"
+            raise Violation(kind, f"{process.name} raised {result!r}") from result
 
     def on_degraded(self, claim):
         self._counts["answers without DynamoDB"] += 1
@@ -103,10 +109,12 @@ class CallChecks:
                 self._check_policy(claim, bucket, receipt.state.stamp)
             if self._is_disabled_throughout(bucket, claim):
                 raise Violation("stale policy", f"{bucket} admitted a call while disabled")
-        possible, certain = self._chain(claim, claim.demand)
-        if not set(() if ledger.is_degraded else certain) <= set(buckets) <= set(possible):
-            raise Violation("over-admission", f"{claim.entity_id} was charged to {buckets}")
-        claim.held = _flat(possible, buckets)
+        if not any(
+            chain.keys() >= set(buckets) if ledger.is_degraded else chain.keys() == set(buckets)
+            for chain in self._chains(claim, claim.demand)
+        ):
+            raise Violation("wrong chain", f"{claim.entity_id} was charged to {buckets}")
+        claim.held = _flat(self._possible(claim, claim.demand), buckets)
         for (bucket, name), amount in claim.held.items():
             key = claim.process, bucket, name
             self._held[key] += amount
@@ -116,7 +124,7 @@ class CallChecks:
         self._counts["retry times proved"] += claim.retry_of is not None
 
     def on_refusal(self, claim, retry_after_ms):
-        possible, _ = self._chain(claim, claim.demand)
+        possible = self._possible(claim, claim.demand)
         if any(self.deleted_ms[bucket] >= claim.policy_since_ms for bucket in possible):
             return
         if claim.process in self._have_degraded:
@@ -133,8 +141,7 @@ class CallChecks:
         first = claim.retry_of
         if first and all(
             self._debited_ms[bucket] < first.images_since_ms
-            and max(self._history.changed_ms(bucket), self.deleted_ms[bucket])
-            < first.policy_since_ms
+            and self._changed_ms(bucket) < first.policy_since_ms
             for bucket in possible
         ):
             raise Violation(
@@ -146,7 +153,7 @@ class CallChecks:
     def before_adjustment(self, claim):
         lease = claim.lease
         self._unmetered.on_adjustment(claim)
-        possible, _ = self._chain(lease, claim.demand)
+        possible = self._possible(lease, claim.demand)
         claim.held = _flat(possible, {bucket for bucket, _ in lease.held})
         for key, amount in claim.held.items():
             if amount > lease.held[key]:
@@ -172,6 +179,7 @@ class CallChecks:
                 and process not in self._outrun
                 and process.busy_ms < 0  # or a refund may have run out of time in its queue
                 and self.deleted_ms[bucket] < 0
+                and not self._damage.touches([bucket], -math.inf)
             ):
                 self._counts["charges reconciled"] += 1
                 if not 0 <= charged - self._held[key] <= self._too_late[key]:
@@ -180,6 +188,10 @@ class CallChecks:
                         f"{process.name} holds {self._held[key]} of {name!r} of {bucket}, and "
                         f"was charged {charged}",
                     )
+
+    def _changed_ms(self, bucket):
+        moved_ms = self._hierarchy.changed_ms(bucket[0])
+        return max(self._history.changed_ms(bucket), moved_ms, self.deleted_ms[bucket])
 
     def _check_covered(self, key):
         if self._charged[key] < self._held[key]:
@@ -203,14 +215,12 @@ class CallChecks:
 
     def _may_raise(self, claim, error):
         history, since_ms = self._history, claim.policy_since_ms
-        possible, _ = self._chain(claim, claim.demand)
+        possible = self._possible(claim, claim.demand)
         if isinstance(error, RateLimiterUnavailable):
             return self._may_time_out(claim)
         if isinstance(error, ResourceDisabled):
-            line = [claim.entity_id]
-            while line[-1] in PARENTS:
-                line.append(PARENTS[line[-1]])
-            buckets = [(entity_id, resource) for entity_id in line for resource in claim.demand]
+            lines = self._hierarchy.lines_since(claim.entity_id, since_ms)
+            buckets = [(e, resource) for line in lines for e in line for resource in claim.demand]
             return any(lv.disabled for b in buckets for lv in history.levels_since(b, since_ms))
         if isinstance(error, RequestTooLarge):
             return any(
@@ -220,6 +230,12 @@ class CallChecks:
                 for spec in history.specs_since(bucket, history.versions_at(bucket, since_ms), name)
                 for shape in spec.shapes
             )
+        if isinstance(error, DamagedShard):
+            if claim.lease:  # whose other buckets have been adjusted
+                self._outrun.add(claim.process)
+            # It may have joined a batch that was under way.
+            began_ms = self._before_calls_in_flight(claim.process, claim.started_ms)
+            return self._damage.explains(error, began_ms, self._reached(claim))
         if isinstance(error, CallerLeft):
             return claim.request.is_abandoned
         return isinstance(error, RateLimitExceeded)
@@ -234,7 +250,10 @@ class CallChecks:
             self._counts["timeouts from overload"] += 1
             return True
         self._counts["timeouts from contention"] += 1
-        possible, _ = self._chain(claim, claim.demand)
+        possible = self._reached(claim)
+        has_had_time = process.timeout_ms > _MOST_CALLS_IN_A_ROW * self._scenario.latency_ms
+        if has_had_time and self._damage.touches(possible, claim.started_ms):
+            return False
         return any(self._sharded_write_ms[bucket] >= claim.started_ms for bucket in possible)
 
     def _policy_since_ms(self, process, at_ms):
@@ -249,24 +268,28 @@ class CallChecks:
             at_ms = min(at_ms, process.paused_ms)
         return at_ms - process.timeout_ms
 
-    def _chain(self, claim, demand):
-        """The amounts by bucket that a call may debit, and the buckets that it must."""
-        possible, certain, is_certain = {}, [], True
-        entity_id = claim.entity_id
-        while entity_id:
-            own = {(entity_id, resource): amounts for resource, amounts in demand.items()}
-            spanning = entity_id, "*"
-            versions = self._history.versions_at(spanning, claim.ended_ms)
-            if names := self._history.levels(spanning, versions)[-1].specs:
-                sums = sum((Counter(amounts) for amounts in demand.values()), Counter())
-                asked = {name for amounts in demand.values() for name in amounts}
-                own[spanning] = {name: sums[name] for name in names if name in asked}
-            possible |= own
-            certain += own if is_certain else []
-            cascades = self._history.cascades_since(entity_id, claim.policy_since_ms)
-            is_certain &= False not in cascades
-            entity_id = PARENTS[entity_id] if True in cascades else None
-        return possible, certain
+    def _reached(self, claim):
+        """The buckets that any call may read or write. An adjustment keeps to its lease's."""
+        return self._possible(claim.lease or claim, claim.demand or {RESOURCE: {}})
+
+    def _possible(self, claim, demand):
+        """The amounts by bucket that a call may debit."""
+        return {b: amounts for chain in self._chains(claim, demand) for b, amounts in chain.items()}
+
+    def _chains(self, claim, demand):
+        """The same, for each chain that the call's policy may show."""
+        lines = self._hierarchy.lines_since(claim.entity_id, claim.policy_since_ms, cascading=True)
+        for line in lines:
+            chain = {}
+            for entity_id in line:
+                chain |= {(entity_id, resource): amounts for resource, amounts in demand.items()}
+                spanning = entity_id, "*"
+                versions = self._history.versions_at(spanning, claim.ended_ms)
+                if names := self._history.levels(spanning, versions)[-1].specs:
+                    sums = sum((Counter(amounts) for amounts in demand.values()), Counter())
+                    asked = {name for amounts in demand.values() for name in amounts}
+                    chain[spanning] = {name: sums[name] for name in names if name in asked}
+            yield chain
 
 
 def _flat(amounts_by_bucket, buckets):

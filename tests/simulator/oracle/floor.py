@@ -57,8 +57,22 @@ class RateFloor:
         # The split moves half of what its image showed, so a debit since then stays here whole.
         if missed := sum(n for at_ms, n in self._debits if at_ms >= image_since_ms):
             self._marks[-1] = self._marks[-1]._replace(level=self._marks[-1].level - missed / 2)
+        # So does a refund, of which the other shard therefore gets nothing.
+        if missed := sum(n for at_ms, n in self._refunds if at_ms >= image_since_ms):
+            other._marks[-1] = other._marks[-1]._replace(level=other._marks[-1].level - missed / 2)
         self._debits.clear()
         return other
+
+    def shortfall(self, write):
+        """How far the item is below the floor, just after a write that left nothing to accrue."""
+        _, _, _, skew_ms = self._place
+        last = self._marks[-1]
+        late_ms = skew_ms + max(0, write.now_ms - write.new.refilled_ms) + 2
+        return last.level - self._bounds(last, last.at_ms).most_per_ms * late_ms - last.stored
+
+    def on_pooled(self, shortfall):
+        """It now has what its item shows, and its part of any that the pooling lost."""
+        self._marks[-1] = self._marks[-1]._replace(level=self._marks[-1].stored + shortfall)
 
     def least(self, since_ms, at_ms, epoch):
         """The least that an image taken since then shows at `at_ms`, if nobody else spends."""

@@ -2,12 +2,16 @@
 
 import json
 from collections import Counter
+from urllib.parse import unquote
 
 from shardgate._model.limit import limit_to_json
 from shardgate_core import codec
 from shardgate_core.keys import BUCKET_SORT_KEY, POLICY_SORT_KEY
 from tests.simulator.oracle.bucket import BucketModel
 from tests.simulator.oracle.calls import CallChecks
+from tests.simulator.oracle.damage import DamageLog
+from tests.simulator.oracle.edits import EditChecks
+from tests.simulator.oracle.hierarchy import Hierarchy
 from tests.simulator.oracle.policy import History
 from tests.simulator.oracle.usage import UsageLedger
 from tests.simulator.oracle.violation import Violation
@@ -22,12 +26,12 @@ _MOST_AGGREGATOR_WRITES_IN_A_ROW = 30
 
 
 class _Models(dict):
-    def __init__(self, history, scenario):
-        self._arguments = history, scenario
+    def __init__(self, history, scenario, counts):
+        self._arguments = history, scenario, counts
 
     def __missing__(self, bucket):
-        history, scenario = self._arguments
-        return self.setdefault(bucket, BucketModel(history, bucket, scenario))
+        history, scenario, counts = self._arguments
+        return self.setdefault(bucket, BucketModel(history, bucket, scenario, counts))
 
 
 class Oracle:
@@ -35,25 +39,30 @@ class Oracle:
         self._timeline = timeline
         self._counts = counts
         self._history = History(map(limit_to_json, inline_limits))
-        self._live = _Models(self._history, scenario)
+        self._live = _Models(self._history, scenario, counts)
         self._by_family = {}  # a deleted bucket's shards may go on being debited for a while
         self._images = {}
         self._incarnations = set()  # pins and usage series rely on their being unique
         self._sizes = {}
         self._aggregator_writes = Counter()
-        self.calls = CallChecks(scenario, self._history, self._live, counts)
+        hierarchy = Hierarchy()
+        self.damage = DamageLog(counts)
+        self.edits = EditChecks(self._history, hierarchy, counts)
+        self.calls = CallChecks(scenario, self._history, hierarchy, self._live, self.damage, counts)
         self.usage = UsageLedger(scenario.skew_ms)
 
     def on_changes(self, changes, sent):
-        top_up = {}
-        for _, item in changes:
+        top_up, writes = {}, []
+        for old, item in changes:
             if item and item["SK"]["S"] == POLICY_SORT_KEY:
-                self._on_policy(item)
+                if not old or old["doc"] != item["doc"]:
+                    self._on_policy(item)
             elif item and "/TOPUP#" in item["PK"]["S"]:
                 top_up = json.loads(item["amounts"]["S"])
         for old, new in changes:
             if (new or old)["SK"]["S"] != BUCKET_SORT_KEY:
                 continue
+            old, new = self.damage.made_whole(old), self.damage.made_whole(new)
             if new is None:
                 self._on_removal(codec.decode(old), by_ttl=sent is None)
                 continue
@@ -61,15 +70,28 @@ class Oracle:
             write = Write(old and self._images[key], new, sent, self._timeline.now_ms, top_up)
             self._images[key] = write.new
             self._check_item(old, new, write)
+            self.damage.on_write(key, write)
             self._on_write(write)
+            writes.append(write)
+        if len(writes) > 1 and (family := writes[0].new.family) not in self.damage.remade_families:
+            self._counts["poolings"] += 1
+            self._by_family[family].on_pooled(writes)
+
+    def on_damage(self, old, new):
+        """By hand, to a shard that was sound."""
+        self.damage.on_damage(codec.decode(old), old, new, self._timeline.now_ms)
 
     def _on_policy(self, item):
         now_ms = self._timeline.now_ms
+        _, kind, name = item["PK"]["S"].split("#")
+        entity_id = unquote(name) if kind == "entity" else None
+        document = json.loads(item["doc"]["S"])
         ceilings = [c for model in self._by_family.values() for c in model.ceilings.values()]
         ceilings = list(dict.fromkeys(ceilings))
         for ceiling in ceilings:
             ceiling.before_policy_change(now_ms)
-        backdated_ms = self._history.record(item, now_ms)
+        backdated_ms = self._history.record(entity_id, document, now_ms)
+        self.edits.on_document(entity_id, document, now_ms)
         for ceiling in ceilings:
             ceiling.after_policy_change(backdated_ms)
 
@@ -89,7 +111,10 @@ class Oracle:
         family = write.new.family
         if family not in self._by_family:
             self._by_family[family] = self._live[write.bucket]
-        self._by_family[family].on_write(write)
+        if family in self.damage.remade_families:
+            self._by_family[family].is_followed = False
+        else:
+            self._by_family[family].on_write(write)
         self.calls.on_write(write)
         self.usage.on_write(write)
 

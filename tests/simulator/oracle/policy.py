@@ -1,12 +1,10 @@
 """Every version of the policy, from the stored JSON, merged by the oracle's own rules."""
 
-import json
 import math
 from bisect import bisect_right
 from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from tests.simulator.scenario import INLINE, RESOURCE
 
@@ -27,6 +25,10 @@ class Spec(NamedTuple):
     soft: bool
     quota_ms: int  # the length of a quota's period; 0 for a rate
     follows_calendar: bool
+
+    @property
+    def kind(self):
+        return self.soft, bool(self.quota_ms)
 
     def stretch(self, at_ms):
         """Numbers the stretches between the window's edges. The odd ones lie inside it."""
@@ -64,6 +66,7 @@ class Level(NamedTuple):
     disabled: bool = False
     bypass: bool = False
     resets: int = 0
+    changed_ms: float = math.inf  # when its limits claim to have come in, if they are new
 
 
 class History:
@@ -72,30 +75,30 @@ class History:
     def __init__(self, inline_fields):
         self._inline = {fields["name"]: spec_of(fields) for fields in inline_fields}
         self._levels = defaultdict(lambda: [Level()])
-        self._cascades = defaultdict(lambda: [(-math.inf, False)])
         # What follows from the history so far, remembered because it is asked so often.
         self.specs_since = cache(self._specs_since)
+        self.in_force = cache(self._in_force)
+        self.has_changed_kind = cache(self._has_changed_kind)
         self.enforced = cache(self._enforced)
         self.changed_ms = cache(self._changed_ms)
         self._latest_versions = cache(lambda bucket: tuple(len(v) - 1 for v in self._of(bucket)))
 
-    def record(self, item, now_ms):
+    def record(self, entity_id, document, now_ms):
         """Returns how far before now the new levels claim to have come into force."""
-        _, kind, name = item["PK"]["S"].split("#")
-        entity_id = unquote(name) if kind == "entity" else None
-        document, backdated_ms = json.loads(item["doc"]["S"]), 0
-        if entity_id:
-            self._cascades[entity_id].append((now_ms, document.get("cascade", False)))
+        backdated_ms = 0
         for resource, fields in document["levels"].items():
             versions = self._levels[entity_id, resource or None]
             if fields["version"] == len(versions):
                 specs = {limit["name"]: spec_of(limit) for limit in fields["limits"]}
+                changed_ms = math.inf
                 if specs != versions[-1].specs:
-                    backdated_ms = max(backdated_ms, now_ms - fields.get("changed_ms", now_ms))
+                    changed_ms = min(now_ms, fields.get("changed_ms", now_ms))
+                    backdated_ms = max(backdated_ms, now_ms - changed_ms)
                 flags = (fields.get(flag, 0) for flag in ("disabled", "bypass", "resets"))
-                versions.append(Level(now_ms, specs, *flags))
+                versions.append(Level(now_ms, specs, *flags, changed_ms))
         for remembered in (self.specs_since, self.changed_ms, self._latest_versions):
             remembered.cache_clear()
+        self.has_changed_kind.cache_clear()
         return backdated_ms
 
     def versions_at(self, bucket, at_ms):
@@ -113,24 +116,33 @@ class History:
         pairs = zip(self._of(bucket), self.versions_at(bucket, at_ms), strict=True)
         return [level for levels, first in pairs for level in levels[first:]]
 
-    def _changed_ms(self, bucket):
-        latest = (levels[-1].stored_ms for levels in self._of(bucket))
-        return max(self._cascades[bucket[0]][-1][0], *latest)
+    def latest_level(self, entity_id, resource):
+        return self._levels[entity_id, resource][-1]
 
-    def _enforced(self, bucket, versions):
-        """The limits that can refuse, by name."""
+    def first_change_ms(self, bucket, earlier, later):
+        """When the limits first changed, on the way from one set of versions to another."""
+        spans = zip(self._of(bucket), earlier, later, strict=True)
+        between = [level for levels, old, new in spans for level in levels[old + 1 : new + 1]]
+        return min((level.changed_ms for level in between), default=math.inf)
+
+    def _changed_ms(self, bucket):
+        return max(levels[-1].stored_ms for levels in self._of(bucket))
+
+    def _has_changed_kind(self, bucket, name):
+        return len({spec.kind for spec in self.specs_since(bucket, (0, 0, 0, 0), name)}) > 1
+
+    def _in_force(self, bucket, versions):
+        """The limits, by name."""
         levels, specs = self.levels(bucket, versions), {}
-        if any(level.bypass for level in levels):
-            return {}
         for level in levels[1::2] if bucket[1] == "*" else levels:
             specs |= level.specs
-        specs |= self._inline if bucket == (INLINE, RESOURCE) else {}
-        return {name: spec for name, spec in specs.items() if not spec.soft}
+        return specs | (self._inline if bucket == (INLINE, RESOURCE) else {})
 
-    def cascades_since(self, entity_id, at_ms):
-        changes = self._cascades[entity_id]
-        first = bisect_right(changes, at_ms, key=lambda change: change[0]) - 1
-        return {cascade for _, cascade in changes[first:]}
+    def _enforced(self, bucket, versions):
+        """Those that can refuse."""
+        if any(level.bypass for level in self.levels(bucket, versions)):
+            return {}
+        return {name: s for name, s in self.in_force(bucket, versions).items() if not s.soft}
 
     def _specs_since(self, bucket, versions, name):
         """All that the limit has been, or that any mix of levels made it, from `versions` on."""
