@@ -150,3 +150,11 @@ def test_use_that_still_lands_on_a_damaged_shard_is_dated_to_its_hour(w, monkeyp
         w.limiter.acquire("e", "r", ONE)
     w.aggregate()
     assert w.admin.usage("e", "r")[0].consumed == {"n": 10}
+
+
+def test_reset_mends_a_damaged_tombstone(w):
+    w.admin.shrink_shards("e", "r")
+    damage(w, "no st")
+    w.admin.reset("e", "r")
+    w.admin.grow_shards("e", "r", 2)
+    assert w.balance("n") == 100

@@ -75,7 +75,8 @@ def _describe(word):
     ]
     return (
         f"{state.key.entity_id} {state.key.resource} {state.shard}/{state.shard_count} "
-        f"{state.incarnation} gen={state.generation} {state.stamp} epoch={state.epoch} "
+        f"{state.family} {state.incarnation} gen={state.generation} "
+        f"{state.stamp} epoch={state.epoch} "
         f"rf={state.refilled_ms} lu={state.used_ms} {' '.join(limits)} {dict(state.counters)}"
     ) + " held" * state.held
 

@@ -203,7 +203,12 @@ class Operator(Process):
 
     def _grow(self, scope):
         count = self.rng.choice([2, 2, 2, 4, 4, 4, 8, 8, 32])
-        return resharding.grow(self._context, BucketKey(NAMESPACE, *scope), count)
+        hold_ms = self.rng.choice([0, 0, 10_000])
+        return resharding.grow(self._context, BucketKey(NAMESPACE, *scope), count, hold_ms)
+
+    def _shrink(self, scope):
+        count = self.rng.choice([1, 1, 1, 2, 4])
+        return resharding.shrink(self._context, BucketKey(NAMESPACE, *scope), count)
 
     def _delete(self, scope):
         yield from self._place("delete", scope.entity_id, None)

@@ -21,7 +21,7 @@ PARENTS = {TEAM: ORG, KEY: TEAM, OTHER_KEY: ORG}  # at first
 SPINE = tuple(f"spine-{n}" for n in range(7))
 UNITS = tuple(f"unit-{n}" for n in range(4))
 ADMIN_ACTIONS = (
-    *("set_limits", "override", "reset", "top_up", "grow"),
+    *("set_limits", "override", "reset", "top_up", "grow", "shrink"),
     *("delete", "disable", "bypass"),
 )
 # Fewer worlds have these, as they take time or replace sharper checks.
@@ -53,6 +53,7 @@ class Scenario:
     admin_rate: float
     operators: int
     first_shard_count: int
+    cooling_seconds: float  # after which a bucket merges: far shorter than it really is
     stream_lag_seconds: float | None  # None: no aggregator until the end
     skew_ms: int
     latency_ms: float
@@ -180,8 +181,24 @@ FOCUSES = {
     "lost shards": {
         "admin_actions": ("damage", "damage", "grow"),
         "admin_rate": 0.08,
+        "cooling_seconds": 600,
         "first_shard_count": 4,
         "latency_ms": 10,
+    },
+    "merges": {  # by hand, amid debits, refunds and creates that are still on their way
+        "admin_actions": ("grow", "shrink", "grow", "shrink", "grow", "shrink", "set_limits"),
+        "admin_rate": 0.1,
+        "follow_ups": FOLLOW_UPS,
+        "follow_up_rate": 0.7,
+    },
+    "swings": {  # buckets that grow and merge by themselves, with clients and aggregator racing
+        "admin_actions": ("override", "reset"),
+        "admin_rate": 0.005,
+        "cooling_seconds": 3,
+        "gaps_seconds": (6, 25),
+        "request_fraction": 0.003,
+        "spell_callers": 30,
+        "wcu_per_second": 5,
     },
     "crowd": _CROWD,
     "prepaid crowd": _CROWD | {"prepay_seconds": 1},
@@ -231,6 +248,7 @@ def _draw_freely(rng):
         admin_rate=rng.choice([0.01, 0.03]),
         operators=rng.choice([1, 2, 3]),
         first_shard_count=rng.choice([1, 1, 1, 1, 2, 2, 4, 8]),
+        cooling_seconds=rng.choice([600, 600, 20, 3]),
         stream_lag_seconds=rng.choice([None, 0.05, 1, 20]),
         skew_ms=rng.choice([0, 0, 20, 500]),
         latency_ms=rng.choice([2, 10, 40]),

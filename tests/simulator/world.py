@@ -8,7 +8,9 @@ import zlib
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
+from shardgate_core import demand
 from shardgate_core.keys import BUCKET_SORT_KEY
 from tests.simulator.admins import Operator, scaled
 from tests.simulator.callers import Client
@@ -32,7 +34,7 @@ def simulate(seed, *, trace=None, short_cut=True, **overrides):
     logger = logging.getLogger("shardgate")
     logger.addFilter(world.on_log_record)
     try:
-        with decoding_once():
+        with decoding_once(), patch.object(demand, "COOLING_MS", scenario.cooling_seconds * 1000):
             world.run()
     except Violation as violation:
         changes = "".join(f' --set "{name}={value!r}"' for name, value in overrides.items())

@@ -81,15 +81,19 @@ def reset(context: AdminContext, key: BucketKey) -> Flow[None]:
     """A damaged bucket is deleted instead, and starts again with one full shard."""
     scope = Scope(key.entity_id, key.resource)
     yield from change_now(context, "reset", scope, lambda x: x._replace(resets=x.resets + 1))
-    items = (yield from shard_items.read_all(context, scope)).items
+    items, states = yield from shard_items.read_all(context, scope)
+    if len(states) == len(items) and (yield from _has_every_shard(context, key)):
+        # This removes only those of a bucket that lost its shard 0, which would never expire.
+        items = [item for item in items if shard_items.place_of(item)[1] != 0]
+    yield from shard_items.delete(context, items)
+
+
+def _has_every_shard(context: AdminContext, key: BucketKey) -> Flow[bool]:
     try:
         yield from shards.read_family(context.table(), key)
     except DamagedShard:
-        return (yield from shard_items.delete(context, items))
-    # Those of a bucket that lost its shard 0 would never expire.
-    return (
-        yield from shard_items.delete(context, [i for i in items if shard_items.place_of(i)[1]])
-    )
+        return False
+    return True
 
 
 def top_up(

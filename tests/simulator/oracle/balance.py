@@ -65,6 +65,20 @@ class Balance:
         self._debits = []  # (when, amount)
         self._refundable = Counter()  # by process and period, of a quota
 
+    @classmethod
+    def of_heir(cls, write, spec, absorbed):
+        """Of a shard that a merge leaves. Any earlier debit may be refunded to shard 0."""
+        first, new = absorbed[0], write.new
+        heir, spec = cls(first._name, first._skew_ms), spec or first.marks[-1].spec
+        limit, per_ms = new.limits[heir._name], part_of(spec, new.shard_count).most_per_ms
+        until_ms = limit.rule.until_ms if spec.quota_ms else 0
+        heir.marks = [Mark(write.now_ms, limit.tokens, spec, new.shard_count, new.epoch, until_ms)]
+        heir.most = limit.tokens + per_ms * max(0, write.now_ms - new.refilled_ms) + 1
+        heir._refilled_ms = new.refilled_ms
+        for balance in absorbed if new.shard == 0 else ():
+            heir._refundable.update(balance._refundable)
+        return heir
+
     def most_at(self, now_ms):
         """With the allowance of promise 1."""
         last = self.marks[-1]

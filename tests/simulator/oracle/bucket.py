@@ -1,5 +1,6 @@
 """What the oracle knows of one bucket, from its creation until its entity is deleted."""
 
+import copy
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,11 +9,13 @@ from functools import partial
 from tests.simulator.oracle.ceiling import RateCeiling
 from tests.simulator.oracle.floor import RateFloor
 from tests.simulator.oracle.kinds import ChangingLimit
+from tests.simulator.oracle.merge import check_merge
 from tests.simulator.oracle.quota import QuotaLedger
 from tests.simulator.oracle.violation import Violation
 
 # How long a sharded bucket may make a request wait for one shard, rather than use several.
 SHORT_WAIT_MS = 1000
+_WIDE_WAIT_MS, _WIDE_SHARDS = 60_000, 8
 
 
 @dataclass
@@ -34,7 +37,9 @@ class BucketModel:
         self._bucket = bucket
         self._scenario = scenario
         self._counts = counts
+        self._family = None
         self._shards = {}
+        self._before_merges = []  # (when, this model as it was)
         self._changing = {}  # by name: followed from the start, if kinds may change in this world
         self._quotas = {}  # by name and epoch
         self._refundable = Counter()  # by process and name
@@ -44,8 +49,14 @@ class BucketModel:
         for shard in self._shards.values():
             shard.disturbed_ms = math.inf
 
-    def on_write(self, write):
+    def on_write(self, write, is_deleted):
         history, bucket, new = self._history, self._bucket, write.new
+        if new.shard == 0:
+            self._family = new.family
+        elif new.family != self._family:
+            if is_deleted:
+                return  # with its tombstones
+            raise Violation("over-admission", f"shard {new.shard} of {bucket} outlived a merge")
         if new.shard not in self._shards:
             if new.shard:
                 raise Violation(
@@ -91,15 +102,50 @@ class BucketModel:
                 for floor in floors.values():
                     floor.on_pooled(max(0, shortfall) / len(floors))
 
+    def on_merged(self, writes):
+        """Instead of `on_write`. Once the sums are checked, each heir starts from its item."""
+        history, bucket, now_ms = self._history, self._bucket, writes[0].now_ms
+        if {write.new.shard for write in writes} != self._shards.keys():
+            raise Violation("lost tokens", f"a merge of {bucket} left a shard out")
+        versions = writes[0].versions or self._shards[0].versions
+        if any(any(map(int.__lt__, versions, s.versions)) for s in self._shards.values()):
+            raise Violation("stale policy", f"a merge took {bucket} back to {versions}")
+        specs, skew_ms = history.in_force(bucket, versions), self._scenario.skew_ms
+        self._counts["balances judged at a merge"] += check_merge(writes, specs, skew_ms)
+        self._before_merges = [*self._before_merges[-8:], (now_ms, copy.copy(self))]
+        # A merge by itself costs no refund its tokens.
+        disturbed_ms = max(shard.disturbed_ms for shard in self._shards.values())
+        if any(_rules(write.old) != _rules(writes[0].new) for write in writes):
+            disturbed_ms = now_ms
+        heirs = [write for write in writes if not write.new.is_tombstone]
+        self._family, former, self._shards = heirs[0].new.family, self._shards, {}
+        for write in heirs:
+            new = write.new
+            tokens = {name: limit.tokens for name, limit in new.limits.items()}
+            floors = {
+                name: floor.merged(write, versions)
+                for shard in former.values()
+                for name, floor in shard.floors.items()
+                if name in tokens
+            }
+            self._shards[new.shard] = _Shard(
+                versions, new.shard_count, floors, tokens, disturbed_ms
+            )
+        self._changing = {name: c.merged(heirs, versions) for name, c in self._changing.items()}
+
     def may_refuse(self, amounts, asked, at_ms):
         """Whether images taken since `asked.images_since_ms` can show it short at `at_ms`."""
-        if not self.is_followed:
-            return True
+        earlier = [model for ms, model in self._before_merges if ms >= asked.images_since_ms]
+        models = self, *earlier
+        return not self.is_followed or any(m._may_refuse(amounts, asked, at_ms) for m in models)
+
+    def _may_refuse(self, amounts, asked, at_ms):
         versions = self._history.versions_at(self._bucket, asked.policy_since_ms)
         epoch = self._history.levels(self._bucket, versions)[-1].resets
         is_sharded = len(self._shards) > 1
         # A refusal until `at_ms` may have passed up the shards' pooled balance for this long.
-        pooled_ms = at_ms - SHORT_WAIT_MS * is_sharded
+        count = max((shard.count for shard in self._shards.values()), default=1)
+        pooled_ms = at_ms - (_WIDE_WAIT_MS if count >= _WIDE_SHARDS else SHORT_WAIT_MS * is_sharded)
         may_wait_for_one = is_sharded and pooled_ms <= asked.ended_ms
         short_shards = set()
         for name, amount in amounts.items():
@@ -128,7 +174,8 @@ class BucketModel:
                 floors = self._floors(name, epoch, capacity, asked, pooled_ms)
                 if floors and sum(floors.values()) < amount + len(floors):
                     return True
-        return may_wait_for_one and short_shards == self._shards.keys()
+        is_sampled = count > _WIDE_SHARDS and 0 in short_shards and len(short_shards) > 1
+        return may_wait_for_one and (is_sampled or short_shards == self._shards.keys())
 
     def _floors(self, name, epoch, capacity, asked, at_ms):
         return {
@@ -190,5 +237,8 @@ def _was_in_debt(writes, name):
 
 
 def _terms(state):
-    limits = {name: (limit.rule, limit.dormant) for name, limit in state.limits.items()}
-    return state.epoch, state.shard_count, limits
+    return state.shard_count, _rules(state)
+
+
+def _rules(state):
+    return state.epoch, {name: (limit.rule, limit.dormant) for name, limit in state.limits.items()}

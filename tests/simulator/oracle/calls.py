@@ -67,7 +67,7 @@ class CallChecks:
 
     def on_write(self, write):
         process = write.sent.process
-        if write.new.shard_count > 1:
+        if write.new.shard_count > 1 or write.is_merge:
             self._sharded_write_ms[write.bucket] = write.now_ms
         for name, amount in write.charged.items():
             key = process, write.bucket, name

@@ -63,6 +63,17 @@ class RateFloor:
         self._debits.clear()
         return other
 
+    def merged(self, write, versions):
+        """The floor of a shard that has taken in others."""
+        new, heir = write.new, RateFloor(*self._place)
+        stored, skew_ms = new.limits[self._place[2]].tokens, self._place[3]
+        heir._shard_count, heir._split_ms = new.shard_count, write.now_ms
+        at_ms = write.now_ms + skew_ms  # the latest of the shards' clocks
+        mark = Mark(at_ms, stored, stored, versions, new.epoch, new.refilled_ms, True)
+        gap = heir._bounds(mark, at_ms).most_per_ms * skew_ms
+        heir._marks = [mark._replace(at_ms=write.now_ms, level=stored - gap)]
+        return heir
+
     def shortfall(self, write):
         """How far the item is below the floor, just after a write that left nothing to accrue."""
         _, _, _, skew_ms = self._place

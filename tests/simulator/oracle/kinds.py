@@ -4,6 +4,7 @@ Its shards change one by one, and may be of different kinds at once, so no one t
 sum stands for them. Each has a `Balance` instead.
 """
 
+import copy
 import math
 
 from tests.simulator.oracle.balance import Balance, part_of
@@ -63,6 +64,18 @@ class ChangingLimit:
             shortfall -= part.most_per_ms * max(0, before.at_ms - write.earliest_ms) + 1
         for write, balance in zip(writes, balances, strict=True):
             balance.on_pooled(write, max(0, excess) / len(writes), max(0, shortfall) / len(writes))
+
+    def merged(self, heirs, versions):
+        """This limit after a merge, of which `heirs` are the writes to the shards that stay."""
+        after = copy.copy(self)
+        after._balances, after._versions, after._turned = {}, {}, {}
+        spec = self._history.in_force(self._bucket, versions).get(self._name)
+        for write in heirs:
+            if self._name in write.new.limits and self._balances:
+                absorbed = self._balances.values()
+                after._balances[write.new.shard] = Balance.of_heir(write, spec, list(absorbed))
+                after._versions[write.new.shard] = versions
+        return after
 
     def least_by_shard(self, spec, epoch, asked, at_ms, shard_counts):
         """The least that images since `asked.images_since_ms` show at `at_ms`, read by `spec`."""

@@ -40,7 +40,7 @@ class Oracle:
         self._counts = counts
         self._history = History(map(limit_to_json, inline_limits))
         self._live = _Models(self._history, scenario, counts)
-        self._by_family = {}  # a deleted bucket's shards may go on being debited for a while
+        self._by_lineage = {}  # a deleted bucket's shards may go on being debited for a while
         self._images = {}
         self._incarnations = set()  # pins and usage series rely on their being unique
         self._sizes = {}
@@ -67,15 +67,16 @@ class Oracle:
                 self._on_removal(codec.decode(old), by_ttl=sent is None)
                 continue
             key = new["PK"]["S"]
+            old = None if old and old["inc"] != new["inc"] else old  # a tombstone, replaced
             write = Write(old and self._images[key], new, sent, self._timeline.now_ms, top_up)
             self._images[key] = write.new
             self._check_item(old, new, write)
             self.damage.on_write(key, write)
             self._on_write(write)
             writes.append(write)
-        if len(writes) > 1 and (family := writes[0].new.family) not in self.damage.remade_families:
-            self._counts["poolings"] += 1
-            self._by_family[family].on_pooled(writes)
+        if len(writes) > 1 and (model := self._by_lineage[writes[0].new.lineage]).is_followed:
+            self._counts["merges" if writes[0].is_merge else "poolings"] += 1
+            model.on_merged(writes) if writes[0].is_merge else model.on_pooled(writes)
 
     def on_damage(self, old, new):
         """By hand, to a shard that was sound."""
@@ -86,7 +87,7 @@ class Oracle:
         _, kind, name = item["PK"]["S"].split("#")
         entity_id = unquote(name) if kind == "entity" else None
         document = json.loads(item["doc"]["S"])
-        ceilings = [c for model in self._by_family.values() for c in model.ceilings.values()]
+        ceilings = [c for model in self._by_lineage.values() for c in model.ceilings.values()]
         ceilings = list(dict.fromkeys(ceilings))
         for ceiling in ceilings:
             ceiling.before_policy_change(now_ms)
@@ -97,6 +98,8 @@ class Oracle:
 
     def _on_removal(self, state, by_ttl):
         bucket = state.key[1:]
+        if state.is_tombstone:
+            return
         if by_ttl:
             self._live[bucket].on_expiry()
             self.calls.expired_ms[bucket] = self._timeline.now_ms
@@ -108,13 +111,15 @@ class Oracle:
     def _on_write(self, write):
         self._counts["writes judged"] += 1
         self._counts["splits"] += write.was_split
-        family = write.new.family
-        if family not in self._by_family:
-            self._by_family[family] = self._live[write.bucket]
-        if family in self.damage.remade_families:
-            self._by_family[family].is_followed = False
-        else:
-            self._by_family[family].on_write(write)
+        lineage = write.new.lineage
+        if lineage not in self._by_lineage:
+            self._by_lineage[lineage] = self._live[write.bucket]
+        model = self._by_lineage[lineage]
+        model.is_followed &= write.new.family not in self.damage.remade_families
+        if write.new.is_tombstone and write.charged:
+            raise Violation("usage", f"a tombstone of {write.bucket} was charged")
+        if model.is_followed and not (write.is_merge or write.new.is_tombstone):
+            model.on_write(write, is_deleted=self._live.get(write.bucket) is not model)
         self.calls.on_write(write)
         self.usage.on_write(write)
 

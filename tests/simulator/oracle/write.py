@@ -16,12 +16,13 @@ class Write:
         self.top_up = top_up
         self.bucket = new.key[1:]
         self.is_rewrite = old is None or new.generation != old.generation
-        self.was_split = old is not None and new.shard_count != old.shard_count
+        self.was_split = old is not None and new.shard_count > old.shard_count
+        self.is_merge = old is not None and new.family != old.family
 
         # A stamp without a digest only closes the fast path: the shard is sized as before.
         self.versions = None if new.stamp.endswith(":") else versions_of(new.stamp)
         self.charged = {}  # by limit name; negative for a refund
-        for counter, total in new.counters.items():
+        for counter, total in () if self.is_merge else new.counters.items():
             if moved := total - (old.counters.get(counter, 0) if old else 0):
                 name = counter[len(OWN_USE) :]
                 self.charged[name] = self.charged.get(name, 0) + moved
