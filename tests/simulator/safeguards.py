@@ -5,11 +5,13 @@ from unittest.mock import patch
 from shardgate._admin import family, policies, shard_items
 from shardgate._admission.outage.local import LocalBuckets
 from shardgate._admission.outage.unmetered import UnmeteredUse
+from shardgate._bucket import refund
 from shardgate._bucket.batch import Batch
 from shardgate._policy.cache import PolicyLoader
-from shardgate_core import transitions, writes
+from shardgate_core import merging, shards, transitions, writes
 from shardgate_core.effects import Sleep
 from shardgate_core.errors import DamagedShard
+from shardgate_core.state import BucketState
 
 
 def _without(name):
@@ -114,6 +116,48 @@ def _without_mending():
     return patch.object(shard_items, "delete", delete_nothing)
 
 
+def _without_tombstones():
+    """A create takes a tombstone's place as if nothing were there."""
+    create = writes.create
+
+    def create_regardless(*arguments):
+        write = create(*arguments)
+        write.params["ConditionExpression"] = "attribute_not_exists(PK) OR contains(fam, :x)"
+        write.params["ExpressionAttributeValues"] = {":x": {"S": ".x"}}
+        return write
+
+    return patch.object(writes, "create", create_regardless)
+
+
+def _without_checking_the_family():
+    """Whoever finds a tombstone where it would create a shard replaces it."""
+    make_way = shards._make_way
+
+    def regardless(table, found, family):
+        return (yield from make_way(table, found, family)) or found.is_tombstone
+
+    return patch.object(shards, "_make_way", regardless)
+
+
+def _with_heirs_that(change):
+    absorb = transitions._absorb
+    return lambda: patch.object(transitions, "_absorb", lambda *a: change(absorb(*a), a[0]))
+
+
+def _without_redirecting_refunds():
+    def drop(*arguments):
+        yield Sleep(0)
+        return refund._Credited(None)
+
+    return patch.object(refund, "_credit_heir", drop)
+
+
+def _with_terms_by_family():
+    """A merge then ends the period that earlier debits were taken in."""
+    term = BucketState.term
+    return patch.object(BucketState, "term", lambda s, name: (s.family, *term(s, name)[1:]))
+
+
 REMOVALS = {
     "generation": _without_generation_pin,
     "incarnation": _without("_pin_incarnation"),
@@ -134,4 +178,12 @@ REMOVALS = {
     "debts-pooled": _without_pooling_old_debts,
     "lost-shard-named": _without_naming_lost_shards,
     "reset-mends": _without_mending,
+    "merge-pin": _without("_pin_last_write"),
+    "tombstones": _without_tombstones,
+    "live-family": _without_checking_the_family,
+    "tokens-merged": _with_heirs_that(lambda heir, own: heir._replace(limits=own.limits)),
+    "usage-merged": _with_heirs_that(lambda heir, own: heir._replace(counters=own.counters)),
+    "refund-to-heir": _without_redirecting_refunds,
+    "lineage": _with_terms_by_family,
+    "newest-policy": lambda: patch.object(merging, "has_newer_level", return_value=False),
 }

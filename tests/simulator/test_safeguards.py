@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 
+from shardgate import Limit
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.safeguards import REMOVALS
 from tests.simulator.scenario import seeds_with
@@ -32,6 +33,14 @@ CAUGHT_BY = {
     "debts-pooled": ("changing kinds", "over-admission"),
     "lost-shard-named": ("lost shards", "needless timeout"),
     "reset-mends": ("lost shards", "error"),
+    "merge-pin": ("merges", "usage"),
+    "tombstones": ("merges", "over-admission"),
+    "live-family": ("merges", "over-admission"),
+    "tokens-merged": ("merges", "lost tokens"),
+    "usage-merged": ("merges", "usage"),
+    "refund-to-heir": ("merges", "overcharge"),
+    "lineage": ("merges", "needless refusal"),
+    "newest-policy": ("merges", "stale policy"),
 }
 
 
@@ -53,20 +62,43 @@ OVERRIDES = {
     "changing kinds": _CALM | {"operations": 120, "first_shard_count": 2, "admin_rate": 0.1},
     "lost shards": _CALM | {"operations": 80},
 }
+OVERRIDES["merges"] = _CALM | {
+    "admin_actions": ("grow", "shrink"),
+    "first_shard_count": 2,
+    "follow_ups": ("release",),
+    "latency_ms": 40,
+    "limits": (Limit.quota("spend", 1000, reset="day"),),
+    "operations": 150,
+    "request_fraction": 0.02,
+}
+_LATE_CREATES = {"admin_rate": 0.3, "fault_rate": 0.15, "operations": 80, "operators": 3}
+_STALE_CLIENTS = {
+    "admin_actions": ("grow", "override"),
+    "admin_rate": 0.2,
+    "clients": 5,
+    "config_cache_ttl": 60,
+    "cooling_seconds": 1,
+    "load": 1,
+}
+NEEDED_BY = {
+    "tombstones": _LATE_CREATES,
+    "live-family": _LATE_CREATES,
+    "newest-policy": _STALE_CLIENTS,
+}
 
 
-def run(seed, focus):
-    simulate(seed, **OVERRIDES.get(focus, {"operations": 200}))
+def run(seed, focus, **needed):
+    simulate(seed, **OVERRIDES.get(focus, {"operations": 200}) | needed)
 
 
 run_intact = cache(run)
 
 
-def first_violation(focus, kind):
+def first_violation(focus, kind, needed):
     """Any change to the product reshuffles a seed's events, so this searches."""
     for seed in islice(seeds_with(focus), 60):
         try:
-            run(seed, focus)
+            run(seed, focus, **needed)
         except Violation as violation:
             if violation.kind == kind:
                 return seed
@@ -75,7 +107,7 @@ def first_violation(focus, kind):
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
 def test_a_promise_is_broken_without(safeguard):
-    focus, kind = CAUGHT_BY[safeguard]
+    (focus, kind), needed = CAUGHT_BY[safeguard], NEEDED_BY.get(safeguard, {})
     with REMOVALS[safeguard]():
-        seed = first_violation(focus, kind)
-    run_intact(seed, focus)  # which raises unless the removal was the cause
+        seed = first_violation(focus, kind, needed)
+    run_intact(seed, focus, **needed)  # which raises unless the removal was the cause

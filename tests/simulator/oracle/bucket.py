@@ -67,6 +67,8 @@ class BucketModel:
         oldest_versions = tuple(
             map(min, zip(*(s.versions for s in self._shards.values()), strict=True))
         )
+        if write.old:
+            self._check_policy_order(shard, write.versions or shard.versions)
         shard.versions = write.versions or shard.versions
         if write.old is None or (write.is_rewrite and _terms(write.old) != _terms(new)):
             shard.disturbed_ms = write.now_ms
@@ -100,7 +102,7 @@ class BucketModel:
             if all(floors.values()) and not self._history.has_changed_kind(self._bucket, name):
                 shortfall = sum(floor.shortfall(write) for write, floor in floors.items())
                 for floor in floors.values():
-                    floor.on_pooled(max(0, shortfall) / len(floors))
+                    floor.start_from_item(max(0, shortfall) / len(floors))
 
     def on_merged(self, writes):
         """Instead of `on_write`. Once the sums are checked, each heir starts from its item."""
@@ -108,8 +110,8 @@ class BucketModel:
         if {write.new.shard for write in writes} != self._shards.keys():
             raise Violation("lost tokens", f"a merge of {bucket} left a shard out")
         versions = writes[0].versions or self._shards[0].versions
-        if any(any(map(int.__lt__, versions, s.versions)) for s in self._shards.values()):
-            raise Violation("stale policy", f"a merge took {bucket} back to {versions}")
+        for shard in self._shards.values():
+            self._check_policy_order(shard, versions)
         specs, skew_ms = history.in_force(bucket, versions), self._scenario.skew_ms
         self._counts["balances judged at a merge"] += check_merge(writes, specs, skew_ms)
         self._before_merges = [*self._before_merges[-8:], (now_ms, copy.copy(self))]
@@ -195,6 +197,10 @@ class BucketModel:
             for period in ledger.periods.values()
             if period.end_ms > at_ms
         )
+
+    def _check_policy_order(self, shard, versions):
+        if any(map(int.__lt__, versions, shard.versions)):
+            raise Violation("stale policy", f"a shard of {self._bucket} went back to {versions}")
 
     def _check_refund(self, write, name):
         key = write.sent.process, name

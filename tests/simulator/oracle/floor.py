@@ -66,12 +66,10 @@ class RateFloor:
     def merged(self, write, versions):
         """The floor of a shard that has taken in others."""
         new, heir = write.new, RateFloor(*self._place)
-        stored, skew_ms = new.limits[self._place[2]].tokens, self._place[3]
+        stored = new.limits[self._place[2]].tokens
         heir._shard_count, heir._split_ms = new.shard_count, write.now_ms
-        at_ms = write.now_ms + skew_ms  # the latest of the shards' clocks
-        mark = Mark(at_ms, stored, stored, versions, new.epoch, new.refilled_ms, True)
-        gap = heir._bounds(mark, at_ms).most_per_ms * skew_ms
-        heir._marks = [mark._replace(at_ms=write.now_ms, level=stored - gap)]
+        heir._marks = [Mark(write.now_ms, 0, stored, versions, new.epoch, new.refilled_ms, True)]
+        heir.start_from_item(0)
         return heir
 
     def shortfall(self, write):
@@ -81,9 +79,12 @@ class RateFloor:
         late_ms = skew_ms + max(0, write.now_ms - write.new.refilled_ms) + 2
         return last.level - self._bounds(last, last.at_ms).most_per_ms * late_ms - last.stored
 
-    def on_pooled(self, shortfall):
-        """It now has what its item shows, and its part of any that the pooling lost."""
-        self._marks[-1] = self._marks[-1]._replace(level=self._marks[-1].stored + shortfall)
+    def start_from_item(self, shortfall):
+        """It now has what its item shows, and its part of any that a pooling lost."""
+        last = self._marks[-1]
+        # A clock that is ahead has dated the item later than now.
+        early = self._bounds(last, last.at_ms).most_per_ms * max(0, last.refilled_ms - last.at_ms)
+        self._marks[-1] = last._replace(level=last.stored - early + shortfall)
 
     def least(self, since_ms, at_ms, epoch):
         """The least that an image taken since then shows at `at_ms`, if nobody else spends."""
