@@ -343,7 +343,10 @@ def test_the_aggregator_merges_what_clients_leave(stores, monkeypatch, capsys):
     stores.limiter.acquire("e", "r", {"n": 600, "day": 100})
     stores.clock.advance(86_400)  # only the shard that is used next learns of the new day
     monkeypatch.setattr("shardgate._bucket.resharding.is_due_to_merge", lambda bucket: False)
-    stores.new_limiter().acquire("e", "r", {"n": 1, "day": 1})
+    stores.limiter.peek("e", "r")
+    stores.stream.read()
+    steer(monkeypatch, 2)
+    stores.limiter.acquire("e", "r", {"n": 1, "day": 1})
     records = stores.stream.read()
     for _ in range(2):
         assert stores.aggregate(records) == {"batchItemFailures": []}

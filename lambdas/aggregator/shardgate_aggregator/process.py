@@ -23,8 +23,8 @@ def process_bucket(table: Table, key: BucketKey, bucket: BucketActivity) -> Flow
         counts["Doublings"] = int((yield from grow_early(table, hot[max(hot)])))
     if bucket.split_to_count or counts["Doublings"]:
         counts["ShardsCreated"] = yield from propagate_shard_count(table, key)
-    if (root := bucket.shards.get(0)) and root.debits:
-        counts["Merges"] = int((yield from merge_if_cool(table, root.newest)))
+    if used := [shard.newest for shard in activity if shard.debits]:
+        counts["Merges"] = int((yield from merge_if_cool(table, used)))
     refills = [try_refill_bucket(table, shard.newest, shard.used) for shard in activity]
     counts["Refills"] = sum((yield from run_all(refills)))
     # While it is busy with no doubling left, or as it gets there.

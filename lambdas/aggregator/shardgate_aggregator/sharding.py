@@ -31,21 +31,22 @@ def propagate_shard_count(table: Table, key: BucketKey) -> Flow[int]:
     return growing.create_missing(table, key)
 
 
-def merge_if_cool(table: Table, image: BucketState) -> Flow[bool]:
-    """`image` is of shard 0, and only prompts this."""
-    if not demand.has_cooled(image, table.env.now_ms()):
+def merge_if_cool(table: Table, images: Collection[BucketState]) -> Flow[bool]:
+    """The stream's `images`, of the shards that were debited, only prompt this."""
+    if not all(demand.has_cooled(image, table.env.now_ms()) for image in images):
         return False
-    root = yield from shards.read_one(table, image.key, 0)
-    now_ms = table.env.now_ms()
-    if root is None or not demand.has_cooled(root, now_ms):
+    latest = max(images, key=lambda image: image.used_ms)
+    root = yield from shards.read_one(table, latest.key, 0)
+    if root is None or not demand.has_cooled(root, table.env.now_ms()):
         return False
-    # Only a client knows the policy. Shard 0 stands in for it, while a client's word on it holds.
-    rules = tuple(rule._replace(since_ms=NEVER_MS) for rule in root.rules)
-    sizing = Sizing(root.stamp, root.epoch, lambda at_ms: rules)
+    # Only a client knows the policy. The latest debit shows it, until its rules next change.
+    rules = tuple(rule._replace(since_ms=NEVER_MS) for rule in latest.rules)
+    sizing = Sizing(latest.stamp, latest.epoch, lambda at_ms: rules)
 
     def choose_count(states: Collection[BucketState], now_ms: int) -> int:
-        is_known = not root.is_restamped and all(
-            state.stamp == root.stamp and max(now_ms, state.anchor_ms) < root.boundary_ms
+        is_known = not latest.is_restamped and all(
+            (state.stamp, state.family) == (latest.stamp, latest.family)
+            and max(now_ms, state.anchor_ms) < latest.boundary_ms
             for state in states
         )
         return demand.count_when_cool(states, now_ms) if is_known else MAX_SHARD_COUNT
