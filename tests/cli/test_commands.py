@@ -67,12 +67,13 @@ def test_top_up_reset_and_grow(shardgate, admin, single):
     assert "older entries" in shardgate("audit --limit 1").err
 
 
-ASKING = ["disable -r r", "bypass -e e", "reset e r", "grow-shards e r 2", "entity delete e"]
+ASKING = ["disable -r r", "bypass -e e", "reset e r", "grow-shards e r 4", "shrink-shards e r"]
 
 
-@pytest.mark.parametrize("line", [*ASKING, "limits delete calls -r r"])
+@pytest.mark.parametrize("line", [*ASKING, "entity delete e", "limits delete calls -r r"])
 def test_a_destructive_step_waits_for_a_yes(shardgate, admin, single, monkeypatch, line):
     admin.create_entity("e")
+    admin.grow_shards("e", "r", 2)
 
     def answering(answer, *, terminal):
         monkeypatch.setattr(sys, "stdin", io.StringIO(answer))
@@ -102,6 +103,9 @@ def test_a_destructive_step_waits_for_a_yes(shardgate, admin, single, monkeypatc
         ("top-up e r cals=5", 1, "Did you mean 'calls'"),
         ("top-up e r calls=-5", 2, "not an amount"),
         ("grow-shards e r 3 -y", 2, "power of two"),
+        ("grow-shards e r 2 --hold-seconds -1 -y", 2, "--hold-seconds"),
+        ("grow-shards e r 2 --hold-seconds 9999999999 -y", 2, "hold_seconds must be between"),
+        ("shrink-shards e r 3 -y", 2, "power of two"),
         ("disable -y", 2, "--entity, --resource or both"),
         ("entity delete nobody -y", 1, "unknown entity"),
         ("entity move e", 2, "--no-parent"),

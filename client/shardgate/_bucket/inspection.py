@@ -1,5 +1,7 @@
 """A bucket's status, from its shards."""
 
+from datetime import UTC, datetime
+
 from shardgate_core.arithmetic import balance
 from shardgate_core.shards import Family
 from shardgate_core.state import OWN_USE, BucketState, Writer
@@ -18,6 +20,8 @@ def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) 
     reading = Reading(
         spec.key, sizing, states or [first_shard(spec.key, sizing, now_ms, 0)], now_ms
     )
+    hold = reading.states[0].hold
+    is_on_hold = hold.count_at(now_ms) > 1
     return Status(
         entity_id=spec.key.entity_id,
         resource=spec.key.resource,
@@ -25,6 +29,8 @@ def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) 
         statuses=tuple(reading.statuses()),
         shards=tuple(_shard_status(s, now_ms) for s in reading.projected(now_ms) if s.is_stored),
         disabled=disabled,
+        hold_shard_count=hold.shard_count if is_on_hold else None,
+        hold_until=datetime.fromtimestamp(hold.until_ms / 1000, UTC) if is_on_hold else None,
     )
 
 

@@ -43,7 +43,8 @@ def _add(panel: str, *commands: Callable[..., None]) -> None:
 
 _add("Look", buckets.status, limits.explain, buckets.top, history.usage, history.audit)
 _add("Intervene", interventions.disable, interventions.enable, interventions.bypass)
-_add("Intervene", interventions.reset, interventions.top_up, interventions.grow_shards)
+_add("Intervene", interventions.reset, interventions.top_up)
+_add("Intervene", interventions.grow_shards, interventions.shrink_shards)
 _add("Repair", doctor.doctor, replay.replay)
 _add("Without AWS", emulation.demo, emulation.local)
 _add("Configure", files.plan, files.apply, files.export)

@@ -4,9 +4,8 @@ import math
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Annotated, Final, NamedTuple
+from typing import Annotated, Final
 
 import typer
 from rich.live import Live
@@ -14,8 +13,9 @@ from rich.text import Text
 
 from shardgate_core.errors import RateLimiterUnavailable
 
-from .. import Admin, LimitStatus, Status
+from .. import Admin, LimitStatus
 from . import output
+from .activity import Activity, Sample, activity_between
 from .options import EntityId, OnlyEntity, OnlyResource, options_of
 
 _TOP_HEADINGS: Final = ["Entity", "Resource", "Name", "Per second", "Available", "Shards", "Spread"]
@@ -38,7 +38,13 @@ def status(
     )
     headings = ["Resource", "Name", "Available", "Capacity", "Resets in", "Shards", "Disabled"]
     options.show(found, headings, rows)
-    if resource is not None and found[0].shards and not options.as_json:
+    if options.as_json:
+        return
+    for bucket in found:
+        if bucket.hold_shard_count and bucket.hold_until:
+            hold = output.hold(bucket.hold_shard_count, bucket.hold_until)
+            output.say(f"A hold keeps {bucket.resource!r} on at least {hold}.")
+    if resource is not None and found[0].shards:
         names = sorted(found[0].limits)
         print()
         output.print_table(
@@ -61,21 +67,6 @@ def _limit_cells(limit: LimitStatus | None) -> output.Row:
     )
 
 
-class _Sample(NamedTuple):
-    at_seconds: float
-    buckets: dict[tuple[str, str], Status]
-
-
-@dataclass(frozen=True)
-class _Activity:
-    entity_id: str
-    resource: str
-    name: str
-    per_second: float
-    available: int | None  # None for a name that is counted here, but limited elsewhere
-    per_second_by_shard: list[float]
-
-
 def top(
     context: typer.Context,
     entity: OnlyEntity = None,
@@ -90,14 +81,14 @@ def top(
         if not resources:
             raise ValueError("no stored limit names a resource: give --entity or --resource")
 
-    def sample() -> _Sample:
+    def sample() -> Sample:
         buckets = [bucket for each in resources for bucket in admin.list_buckets(entity, each)]
-        return _Sample(time.monotonic(), {(b.entity_id, b.resource): b for b in buckets})
+        return Sample(time.monotonic(), {(b.entity_id, b.resource): b for b in buckets})
 
     before = sample()
     if options.as_json or not sys.stdout.isatty():
         time.sleep(interval)
-        activity = _activity(before, sample())
+        activity = activity_between(before, sample())
         options.show(activity, _TOP_HEADINGS, map(_top_row, activity))
         return
     terminal = output.console()
@@ -110,7 +101,7 @@ def top(
             except RateLimiterUnavailable as error:  # an outage is when it is wanted most
                 live.update(Text(output.plain(f"{error}. Trying again."), "red"), refresh=True)
                 continue
-            rows = map(_top_row, _activity(before, after)[: terminal.height])
+            rows = map(_top_row, activity_between(before, after)[: terminal.height])
             grid = output.table(_TOP_HEADINGS, rows)
             watched = output.count(len(after.buckets), "bucket")
             grid.title = f"{options.table_name}, {datetime.now():%X}: {watched}. Ctrl-C quits."
@@ -123,33 +114,15 @@ def known_resources(admin: Admin) -> list[str]:
     return sorted({level.resource for level in admin.list_limits() if level.resource})
 
 
-def _activity(before: _Sample, after: _Sample) -> list[_Activity]:
-    seconds, found = after.at_seconds - before.at_seconds, []
-    for key, bucket in after.buckets.items():
-        earlier = (
-            {s.shard: s.consumed for s in before.buckets[key].shards}
-            if key in before.buckets
-            else {}
-        )
-        limits = bucket.limits
-        for name in sorted({name for shard in bucket.shards for name in shard.consumed}):
-            rates = [0.0] * max(bucket.shard_count, bucket.shards[-1].shard + 1)
-            for shard in bucket.shards:
-                used = shard.consumed.get(name, 0) - earlier.get(shard.shard, {}).get(name, 0)
-                rates[shard.shard] = max(0, used) / seconds
-            available = limits[name].available if name in limits else None
-            found.append(_Activity(*key, name, sum(rates), available, rates))
-    return sorted(found, key=lambda activity: -activity.per_second)
-
-
-def _top_row(x: _Activity) -> output.Row:
-    shards = x.per_second_by_shard
+def _top_row(x: Activity) -> output.Row:
+    has_changed = x.previous_shard_count not in (None, x.shard_count)
+    shards = f"{x.previous_shard_count} -> {x.shard_count}" if has_changed else x.shard_count
     return (
         x.entity_id,
         x.resource,
         x.name,
         round(x.per_second, 1),
         x.available,
-        len(shards),
-        output.sparkline(shards),
+        Text(str(shards), "bold yellow" if has_changed else "", justify="right"),
+        output.sparkline(x.per_second_by_shard),
     )

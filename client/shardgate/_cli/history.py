@@ -117,6 +117,10 @@ def _summary(entry: AuditEntry) -> str:
         fields = {k: v for k, v in (side or {}).items() if k not in ("entity_id", "levels")}
         if isinstance(fields.get("limits"), list):
             fields |= {f"limit {x['name']}": _limit_or_json(x) for x in fields.pop("limits")}
+        if {"hold_count", "hold_until_ms"} <= fields.keys():
+            shard_count, until_ms = fields.pop("hold_count"), fields.pop("hold_until_ms")
+            until = datetime.fromtimestamp(until_ms / 1000, UTC)
+            fields["hold"] = output.hold(shard_count, until) if until_ms else "none"
         return fields
 
     before, after = flattened(entry.before), flattened(entry.after)

@@ -7,6 +7,7 @@ import typer
 
 from shardgate_core.errors import DamagedShard
 
+from .. import Status
 from .._model.limit_text import parse_amount
 from . import output
 from .options import (
@@ -74,8 +75,7 @@ def reset(
     """Make every limit of a bucket full, forgiving debt and dropping top-ups."""
     options, scope = options_of(context), output.scope_name(entity_id, resource)
     with suppress(DamagedShard):  # which this mends
-        if not options.admin.status(entity_id, resource).shards:
-            output.note(f"No use is stored for {scope}: is that the right name?", "yellow")
+        _note_if_unused(options, entity_id, resource)
     options.confirm(f"Make every limit of {scope} full, and drop its top-ups", yes)
     options.admin.reset(entity_id, resource)
     options.report({"entity_id": entity_id, "resource": resource}, f"Reset {scope}.")
@@ -101,14 +101,48 @@ def grow_shards(
     entity_id: EntityId,
     resource: Resource,
     count: Annotated[int, typer.Argument(help="2, 4, 8, 16 or 32.")],
+    hold_seconds: Annotated[
+        int, typer.Option(min=0, help="Keep that many for this long. Replaces any earlier hold.")
+    ] = 86_400,
     yes: Yes = False,
 ) -> None:
-    """Spread a bucket over more shards ahead of a load."""
+    """Spread a bucket over more shards ahead of a load. After the hold, they merge when cool."""
     options, scope = options_of(context), output.scope_name(entity_id, resource)
-    options.confirm(f"Spread {scope} over {count} shards, with no way back", yes)
-    options.admin.grow_shards(entity_id, resource, count)
-    now = options.admin.status(entity_id, resource).shard_count
-    options.report({"shard_count": now}, f"Now {scope} has {output.count(now, 'shard')}.")
+    hold = f"and hold them for {output.count(hold_seconds, 'second')}"
+    options.confirm(
+        f"Spread {scope} over {count} shards, {hold if hold_seconds else 'with no hold'}", yes
+    )
+    options.admin.grow_shards(entity_id, resource, count, hold_seconds=hold_seconds)
+    _report_shards(options, options.admin.status(entity_id, resource))
+
+
+def shrink_shards(
+    context: typer.Context,
+    entity_id: EntityId,
+    resource: Resource,
+    count: Annotated[int, typer.Argument(help="1, 2, 4, 8 or 16.")] = 1,
+    yes: Yes = False,
+) -> None:
+    """Merge a bucket into fewer shards now, ending a hold on more. Balances and usage are kept."""
+    options, scope = options_of(context), output.scope_name(entity_id, resource)
+    _note_if_unused(options, entity_id, resource)
+    options.confirm(f"Merge {scope} into {output.count(count, 'shard')}", yes)
+    options.admin.shrink_shards(entity_id, resource, count)
+    _report_shards(options, options.admin.status(entity_id, resource))
+
+
+def _report_shards(options: Options, bucket: Status) -> None:
+    scope = output.scope_name(bucket.entity_id, bucket.resource)
+    sentence = f"Now {scope} has {output.count(bucket.shard_count, 'shard')}."
+    if bucket.hold_shard_count and bucket.hold_until:
+        sentence += f" A hold keeps {output.hold(bucket.hold_shard_count, bucket.hold_until)}."
+    options.report({"shard_count": bucket.shard_count}, sentence)
+
+
+def _note_if_unused(options: Options, entity_id: str, resource: str) -> None:
+    if not options.admin.status(entity_id, resource).shards:
+        scope = output.scope_name(entity_id, resource)
+        output.note(f"No use is stored for {scope}: is that the right name?", "yellow")
 
 
 def _note_if_already_off(

@@ -54,6 +54,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def hold(shard_count: int, until: datetime) -> str:
+    return f"{count(shard_count, 'shard')} until {until:%Y-%m-%d %H:%M:%S %Z}"
+
+
 def scope_name(entity_id: str | None, resource: str | None) -> str:
     if entity_id is None:
         return "defaults" if resource is None else f"resource {resource!r}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ShardStatus:
     created_by: str  # "client" or "aggregator"
     last_writer: str
     balances: Mapping[str, float]
-    consumed: Mapping[str, float]  # since the item was created
+    consumed: Mapping[str, float]  # since the item was created, with that of shards merged into it
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class Status:
     statuses: tuple[LimitStatus, ...]
     shards: tuple[ShardStatus, ...]  # the ones that are stored
     disabled: bool
+    # While a hold from `grow_shards` lasts, the bucket is not merged below this count.
+    hold_shard_count: int | None = None
+    hold_until: datetime | None = None
 
     @property
     def limits(self) -> dict[str, LimitStatus]:
