@@ -1,6 +1,8 @@
 """`doctor --exercise`, against tables that answer rightly and wrongly."""
 
 import json
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -95,6 +97,17 @@ def test_a_sound_table_passes_and_is_left_as_it_was(on, stores):
     assert everything(stores) == before
 
 
+def test_the_manual_counts_its_calls_and_items(exercise, single):
+    docs = Path(__file__).parents[2] / "docs"
+    calls = re.search(r"about (\d+) calls", (docs / "cli.md").read_text())
+    items = re.search(r"Up to (\d+) small items", (docs / "runbook.md").read_text())
+    single.wire.take_calls()
+    exercise()
+    made = single.wire.take_calls()
+    assert len(made) == pytest.approx(int(calls[1]), abs=10)
+    assert len({call.key for call in made if call.operation == "DeleteItem"}) == int(items[1])
+
+
 def test_without_the_option_nothing_is_written(shardgate, single, monkeypatch):
     monkeypatch.delitem(doctor._CHECKS, "aggregator")
     assert shardgate("doctor").code == 0
@@ -113,6 +126,10 @@ def applied_twice(call):
         return status, body
     item = json.loads(body)["Item"] | {"tk:limit0": {"N": "200000"}}
     return reply(Attributes=item)
+
+
+def overwrites_a_tombstone(call):
+    return reply() if ":last" in call.params["ConditionExpression"] else call.forward()
 
 
 # By step: the operation that goes wrong, how, and what must be reported.
@@ -138,6 +155,8 @@ WRONG = {
         "the shard count: expected 2, got 1",
     ),
     "transaction": ("TransactWriteItems", reply(), "expected CONDITION_FAILED, got OK"),
+    "merge": ("TransactWriteItems", reply(), "missed a refund: expected CONDITION_FAILED, got OK"),
+    "tombstone": ("PutItem", overwrites_a_tombstone, "was applied: expected False, got True"),
     "batch read": ("BatchGetItem", without("Responses"), "expected [0, 1], got []"),
     "query": (
         "Query",

@@ -84,6 +84,15 @@ def test_doctor_finds_damage_and_reset_mends_it(doctor, shardgate, single, how, 
     assert doctor() == (0, {} if may_scan else {"buckets": "warning"})
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_doctor_takes_tombstones_for_neither_damage_nor_shards(doctor, shardgate, single, count):
+    single.admin.set_limits([Limit.per_minute("n", 5)])
+    single.admin.grow_shards("e", "r", 8)
+    single.admin.shrink_shards("e", "r", count)
+    assert doctor() == (0, {})
+    assert shardgate("doctor --json").json[-1]["detail"].startswith(f"{count} shard")
+
+
 def test_replay_restores_usage_and_keeps_what_fails(shardgate):
     with local_deployment("live") as emulator:
         session, where = boto3.Session(), f"--table live --endpoint-url {emulator.endpoint_url}"

@@ -33,7 +33,8 @@ def check_buckets(options: Options, is_thorough: bool) -> Finding:
     if faults := sorted(_faults(options, shards)):
         more = f"; and {len(faults) - _MOST_NAMED} more" * (len(faults) > _MOST_NAMED)
         return Finding("failed", "; ".join(faults[:_MOST_NAMED]) + more, "Reset each bucket.")
-    detail = f"{count(len(shards), 'shard')}, all sound"
+    live = [item for item in shards if not codec.decode(item).is_tombstone]
+    detail = f"{count(len(live), 'shard')}, all sound"
     if not may_scan:
         detail += ", on the resources that limits name; any others were not seen"
         return Finding("warning", detail, "Allow this role dynamodb:Scan to check them all.")
@@ -79,7 +80,8 @@ def _faults(options: Options, items: list[Item]) -> set[str]:
         except DamagedShard as error:
             faults.add(str(error))
         else:
-            sharded |= {state.key} if state.shard_count > 1 else set()
+            if state.shard_count > 1 and not state.is_tombstone:
+                sharded.add(state.key)
     for key in sharded:
         try:
             options.admin.status(key.entity_id, key.resource)

@@ -106,21 +106,42 @@ def _policy_change(table: Table, key: ScratchKey) -> Flow[str]:
 
 
 def _split(table: Table, key: ScratchKey) -> Flow[str]:
-    state = yield from _create(table, key)
-    split = writes.rewrite(state, transitions.split(state, state.refilled_ms), NO_DELTA, _id(table))
-    donor = yield from _send(table, key, split, tokens=200, used=600)
-    _expect("the shard count", donor.shard_count, 2)
-    creation = writes.create(transitions.child_of(donor), NO_DELTA, _id(table))
-    child = yield from _send(table, key, creation, tokens=200, used=0)
-    yield from _send(table, key, _debit_of(table, child, 50), tokens=150, used=50, recent=50)
+    yield from _create_pair(table, key)
     return "moves half of the tokens to a new shard"
+
+
+def _merge(table: Table, key: ScratchKey) -> Flow[str]:
+    root, child = yield from _create_closed_pair(table, key)
+    stale = _merge_of(table, [root, child])
+    child = yield from _send(table, key, _refund_of(table, child, 40), tokens=190, used=10)
+    outcome = (yield from table.transact(stale)).outcome
+    _expect("a merge that missed a refund", outcome.name, Outcome.CONDITION_FAILED.name)
+    yield from _merge_pair(table, key, [root, child], tokens=390, used=610)
+    return "moves a shard's tokens and usage, unless it has changed"
+
+
+def _tombstone(table: Table, key: ScratchKey) -> Flow[str]:
+    pair = yield from _create_closed_pair(table, key)
+    root, tombstone = yield from _merge_pair(table, key, pair, tokens=350, used=650)
+    delayed = writes.create(pair[1], NO_DELTA, _id(table))
+    yield from _send(table, key, delayed, is_applied=False, tokens=0, used=0)
+    closing = writes.close_usage_hour(tombstone, _id(table))
+    closed = yield from _send(table, key, closing, tokens=0, used=0)
+    _expect("the hours that closing it added", closed.usage_hour - tombstone.usage_hour, 1)
+    donor = yield from _send(table, key, _split_of(table, root), tokens=175, used=650)
+    replacing = partial(writes.create, transitions.child_of(donor), NO_DELTA)
+    yield from _send(
+        table, key, replacing(_id(table), tombstone), is_applied=False, tokens=0, used=0
+    )
+    yield from _send(table, key, replacing(_id(table), closed), tokens=175, used=0)
+    return "shuts out a delayed create, and gives way to a new shard"
 
 
 def _transaction(table: Table, key: ScratchKey) -> Flow[str]:
     state = yield from _create(table, key)
     topped_up = transitions.top_up(state, _delta(state, 100).tokens)
     update = writes.rewrite(state, topped_up, NO_DELTA, _id(table))
-    put = writes.create(state._replace(shard=1), NO_DELTA, _id(table))
+    put = writes.create(_as_shard(state, 1), NO_DELTA, _id(table))
     for condition, outcome, balances in [
         ("attribute_exists(PK)", Outcome.CONDITION_FAILED, [400]),
         ("attribute_not_exists(PK)", Outcome.OK, [500, 400]),
@@ -193,6 +214,8 @@ STEPS: Final[dict[str, Step]] = {
     "policy change": _policy_change,
     "split": _split,
     "transaction": _transaction,
+    "merge": _merge,
+    "tombstone": _tombstone,
     "batch read": _batch_read,
     "query": _query,
     **{f"{index} query": partial(_index_query, index) for index in schema.INDEX_PARTITION_KEYS},
@@ -206,8 +229,50 @@ def _create(
     rules = tuple(Rule(f"limit{n}", 1000 * MILLI, MILLI, 1000) for n in range(limit_count))
     sizing = Sizing(make_stamp([0, 0, 0, 0]), 0, lambda now_ms: rules)
     state = transitions.first_shard(key, sizing, table.env.now_ms(), DEFAULT_WCU_PER_SECOND)
-    write = writes.create(state._replace(shard=shard), _delta(state, 600), _id(table))
+    write = writes.create(_as_shard(state, shard), _delta(state, 600), _id(table))
     return _send(table, key, write, tokens=400, used=600)
+
+
+def _as_shard(state: BucketState, shard: int) -> BucketState:
+    """Shard 0 or 1. An item whose number is beyond its count would read as damaged."""
+    return state._replace(shard=shard, shard_count=shard + 1)
+
+
+def _create_pair(table: Table, key: ScratchKey) -> Flow[list[BucketState]]:
+    """Two shards of 200 tokens each, and then 50 spent on the second."""
+    state = yield from _create(table, key)
+    donor = yield from _send(table, key, _split_of(table, state), tokens=200, used=600)
+    _expect("the shard count", donor.shard_count, 2)
+    creation = writes.create(transitions.child_of(donor), NO_DELTA, _id(table))
+    child = yield from _send(table, key, creation, tokens=200, used=0)
+    debit = _debit_of(table, child, 50)
+    return [donor, (yield from _send(table, key, debit, tokens=150, used=50, recent=50))]
+
+
+def _create_closed_pair(table: Table, key: ScratchKey) -> Flow[list[BucketState]]:
+    def close(state: BucketState, tokens: int, used: int) -> Flow[BucketState]:
+        closed = transitions.refill(state, state.refilled_ms)._replace(held=True)
+        write = writes.rewrite(state, closed, NO_DELTA, _id(table))
+        return _send(table, key, write, tokens=tokens, used=used)
+
+    root, child = yield from _create_pair(table, key)
+    return [(yield from close(root, 200, 600)), (yield from close(child, 150, 50))]
+
+
+def _merge_pair(
+    table: Table, key: ScratchKey, pair: list[BucketState], *, tokens: int, used: int
+) -> Flow[list[BucketState]]:
+    """Returns the shard that stays, which must have these amounts, and the tombstone."""
+    outcome = (yield from table.transact(_merge_of(table, pair))).outcome
+    _expect("the outcome of a merge", outcome.name, Outcome.OK.name)
+    root, tombstone = (yield from shards.read(table, key, [0, 1])).values()
+    if root is None or tombstone is None:
+        raise WrongAnswer("an item is missing after a merge")
+    _expect("the shard count", root.shard_count, 1)
+    _expect("whether a tombstone is left", tombstone.is_tombstone, True)
+    _expect_amounts(root, tokens, used)
+    _expect_amounts(tombstone, 0, 0)
+    return [state._replace(key=key) for state in (root, tombstone)]
 
 
 def _send(
@@ -225,11 +290,23 @@ def _send(
     if (state := written.state) is None:
         raise WrongAnswer("a write failed its condition, and no item came back")
     _expect("whether the write was applied", written.applied, is_applied)
-    for name, limit in state.limits.items():
-        _expect("the balance", limit.tokens / MILLI, tokens)
-        _expect("the usage", state.counters.get(OWN_USE + name, 0) / MILLI, used)
-        _expect("the recent use", sum(limit.recent.values()) / MILLI, recent)
+    _expect_amounts(state, tokens, used, recent)
     return state._replace(key=key)  # decoding gives it a real bucket's key
+
+
+def _split_of(table: Table, state: BucketState) -> writes.Write:
+    return writes.rewrite(state, transitions.split(state, state.refilled_ms), NO_DELTA, _id(table))
+
+
+def _merge_of(table: Table, states: list[BucketState]) -> list[tuple[str, Item]]:
+    """Not by `merging.merge`, which would write to the real bucket's keys that it decodes."""
+    merged = transitions.merge([transitions.refill(s, s.refilled_ms) for s in states], 1)
+    if merged is None:
+        raise WrongAnswer("the two shards came back with different limits")
+    return [
+        ("Update", writes.rewrite(old, new, NO_DELTA, _id(table)).params)
+        for old, new in zip(states, merged, strict=True)
+    ]
 
 
 def _debit_of(table: Table, state: BucketState, amount: int) -> writes.Write:
@@ -261,6 +338,13 @@ def _delta(state: BucketState, amount: int) -> Delta:
 
 def _id(table: Table) -> str:
     return shards.new_write_id(table)
+
+
+def _expect_amounts(state: BucketState, tokens: int, used: int, recent: int = 0) -> None:
+    for name, limit in state.limits.items():
+        _expect("the balance", limit.tokens / MILLI, tokens)
+        _expect("the usage", state.counters.get(OWN_USE + name, 0) / MILLI, used)
+        _expect("the recent use", sum(limit.recent.values()) / MILLI, recent)
 
 
 def _expect(what: str, found: object, expected: object) -> None:
