@@ -39,6 +39,9 @@ class OpenTelemetryHook:
         self._doublings = meter.create_counter(
             "shardgate.shard.doublings", "{doubling}", "Times that a bucket's shards were doubled"
         )
+        self._merges = meter.create_counter(
+            "shardgate.shard.merges", "{merge}", "Times that a bucket's shards were merged"
+        )
 
     def __call__(self, event: Event) -> None:
         # No entity id here: each value would be a time series of its own.
@@ -54,6 +57,9 @@ class OpenTelemetryHook:
         if event.shards_doubled_to:
             self._doublings.add(1, {"shardgate.resource": event.resource})
             details["shardgate.shards_doubled_to"] = event.shards_doubled_to
+        if event.shards_merged_to:
+            self._merges.add(1, {"shardgate.resource": event.resource})
+            details["shardgate.shards_merged_to"] = event.shards_merged_to
         # The hook runs in the caller's context, so the span is a child of the caller's.
         end_ns = time.time_ns()
         start_ns = end_ns - round(event.latency_seconds * 1e9)

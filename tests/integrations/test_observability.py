@@ -145,3 +145,15 @@ def test_opentelemetry_reports_shard_growth(new_acquire, sandbox, telemetry):
     assert [point.value for point in telemetry.points("shardgate.shard.doublings")] == [1]
     spans = telemetry.exporter.get_finished_spans()
     assert [n for s in spans if (n := s.attributes.get("shardgate.shards_doubled_to"))] == [2]
+
+
+def test_opentelemetry_reports_merges(new_acquire, sandbox, telemetry):
+    sandbox.admin().grow_shards("e", "r", 4, hold_seconds=0)
+    sandbox.advance(600)
+    acquire = new_acquire(on_event=telemetry.hook)
+    for _ in range(2):
+        acquire()
+    [point] = telemetry.points("shardgate.shard.merges")
+    assert (point.value, dict(point.attributes)) == (1, {"shardgate.resource": "r"})
+    spans = telemetry.exporter.get_finished_spans()
+    assert [span.attributes.get("shardgate.shards_merged_to") for span in spans] == [1, None]
