@@ -28,7 +28,8 @@ _READ_ALL: Final = (
     AccessRule(("DescribeTable", "DescribeTimeToLive"), target="description"),
 )
 
-# No role may Scan: a condition on keys cannot confine it.
+# No role may Scan: a condition on keys cannot confine it. A transaction, such as a merge, has no
+# action of its own: IAM judges each of its parts.
 RULES: Final[dict[Access, tuple[AccessRule, ...]]] = {
     "acquire": (AccessRule(_GET, (Kind.BUCKET, Kind.POLICY)), AccessRule(_WRITE, (Kind.BUCKET,))),
     "read": _READ_ALL,

@@ -115,7 +115,7 @@ class Monitoring(Construct):
         duration_ms = aggregator.function.metric_duration(statistic="p99", period=_MINUTE)
         return [
             _graph("Aggregator", *map(self._emitted, ("Records", "Refills", "UsageSnapshots"))),
-            _graph("Sharding", *map(self._emitted, ("Doublings", "ShardsCreated"))),
+            _graph("Sharding", *map(self._emitted, ("Doublings", "Merges", "ShardsCreated"))),
             _graph("Batch duration (p99, ms)", duration_ms),
         ]
 

@@ -46,9 +46,8 @@ def create_table(
             point_in_time_recovery_enabled=protect
         ),
         encryption_key=encryption_key,
-        # Throughput is set on the table alone. Debits do not write the indexes, so they need
-        # no warming, and a cap on one would throttle the table.
         warm_throughput=warm_throughput,
+        # The table alone is capped: a cap on an index would throttle the table's writes too.
         max_read_request_units=max_read_units_per_second,
         max_write_request_units=max_write_units_per_second,
     )
@@ -58,6 +57,8 @@ def create_table(
             partition_key=_key(partition_key),
             sort_key=_key(schema.SORT_KEY),
             projection_type=dynamodb.ProjectionType[schema.INDEX_PROJECTION],
+            # Each new bucket or shard writes both indexes, and a cold one would throttle that.
+            warm_throughput=warm_throughput,
         )
     if not protect:
         acknowledge(table, "DDB3", "protect=False declares the table disposable.")

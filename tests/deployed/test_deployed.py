@@ -8,7 +8,7 @@ import pytest
 from shardgate import Limit, RateLimitExceeded
 from shardgate._local.stream import StreamReader
 from shardgate_core.keys import BucketKey
-from tests.support.world import START, Clock, wait_until
+from tests.support.world import START, Clock, steer, wait_until
 
 ALLOWANCE = 400
 WCU_PER_SECOND = 5
@@ -59,7 +59,6 @@ def test_a_hot_entity_shards_and_gets_exactly_its_allowance(deployments, stack):
 
     # Then the real clock and all that four clients can send, racing whoever else makes shards.
     before = admin.status("hot", "api").shard_count
-    time.sleep(3 if before > 1 else 0)  # Doublings are that far apart.
     with ExitStack() as open_limiters, ThreadPoolExecutor(4) as pool:
         options = {"wcu_per_second": WCU_PER_SECOND, "rejection_cache_ttl": 0}
         limiters = [open_limiters.enter_context(deployed.limiter(**options)) for _ in range(4)]
@@ -87,6 +86,28 @@ def test_the_function_refills_a_bucket_so_that_the_next_acquire_is_one_write(dep
         limiter.peek("drained", "api")  # Reads the policy.
         limiter.acquire("drained", "api", {"calls": 100})
     assert [event.calls for event in events] == [1]
+
+
+def test_the_function_merges_a_bucket_that_has_cooled(deployed, monkeypatch):
+    def earlier():
+        """By this clock the bucket has only just grown, so its client leaves it alone."""
+        return time.time() - 11 * 60
+
+    admin, events = deployed.admin(), []
+    admin.set_limits([Limit.quota("calls", 400, reset="30d")], "cooled", "api")
+    deployed.admin(clock=earlier).grow_shards("cooled", "api", 4, hold_seconds=0)
+    with deployed.limiter(clock=earlier, on_event=events.append) as limiter:
+        assert limiter.peek("cooled", "api").shard_count == 4
+        steer(monkeypatch, 3, 1, 0)  # Use of shard 0 is what prompts the function.
+        for _ in range(3):
+            limiter.acquire("cooled", "api", {"calls": 10})
+    eventually(lambda: admin.status("cooled", "api").shard_count == 1)
+
+    assert [event.shards_merged_to for event in events] == [None] * 3
+    [shard] = admin.status("cooled", "api").shards
+    assert shard.last_writer == "aggregator"
+    assert (shard.balances, shard.consumed) == ({"calls": 370}, {"calls": 30})
+    eventually(lambda: sum(row.consumed["calls"] for row in admin.usage("cooled")) == 30)
 
 
 def test_usage_is_exact_across_an_hour_deletions_and_a_replay(deployed):

@@ -10,6 +10,7 @@ import pytest
 from shardgate import Admin, Limit, RateLimitExceeded
 from shardgate_core import keys, schema
 from shardgate_core.keys import Kind
+from tests.support.world import steer
 
 NAMESPACE = "team-a"
 LIMITS = [Limit.per_minute("rpm", 600), Limit.quota("tokens", 10_000, reset="month")]
@@ -71,11 +72,16 @@ def allows(policy, request):
     )
 
 
-def run_limiters(world):
+def flood(world):
     limiter = world.new_limiter(namespace=NAMESPACE, wcu_per_second=4)
     for _ in range(30):  # Creates, doubles and splits.
         limiter.acquire("key", "llm", {"rpm": 1})
+    world.clock.advance(1)  # Now it may double again, which is left to the aggregator.
+
+
+def run_limiters(world):
     world.clock.advance(3600)
+    limiter = world.new_limiter(namespace=NAMESPACE, wcu_per_second=4)
     limiter.acquire("key", "llm", {"rpm": 500, "tokens": 10}).settle({"tokens": 9000})
     limiter.acquire("key", "llm", {"rpm": 1}, also={"search": {"rpm": 1}}).release()
     with suppress(RateLimitExceeded):
@@ -115,6 +121,7 @@ def change_everything(admin):
     admin.reset("key", "llm")
     admin.top_up("key", "llm", {"tokens": 5})
     admin.grow_shards("key", "llm", 8)
+    admin.shrink_shards("key", "llm")
     admin.move_entity("key", None, cascade=False)
     admin.delete_entity("key")
     admin.delete_limits()
@@ -143,8 +150,9 @@ def made(single):
         made.setdefault(role, set()).update(r for call in calls for r in requests_of(call))
 
     record("admin", set_up, admin)
-    record("acquire", run_limiters, single)
-    record("aggregator", single.aggregate, single.stream.read())
+    for work in (flood, run_limiters):  # The second merges the shards of the first.
+        record("acquire", work, single)
+        record("aggregator", single.aggregate, single.stream.read())
     record("read", read_everything, admin)
     record("admin", change_everything, admin)
     record("aggregator", single.aggregate, single.stream.read())
@@ -175,6 +183,47 @@ def test_each_role_may_make_every_call_that_its_code_makes(stacks, made):
     assert actions["read"] == {"GetItem", "BatchGetItem", "Query"}
     assert actions["admin"] >= ordinary | {"Query", "DeleteItem"}
     assert {request.index for request in made["read"]} == {None, *schema.INDEX_PARTITION_KEYS}
+
+
+@pytest.mark.parametrize("role", ["acquire", "aggregator"])
+def test_a_role_may_merge_a_bucket_and_grow_it_over_the_tombstones(stacks, single, role):
+    admin = single.new_admin(namespace=NAMESPACE)
+    admin.set_limits(LIMITS)
+    admin.grow_shards("key", "llm", 2, hold_seconds=0)
+    single.stream.read()
+    limiter = single.new_limiter(namespace=NAMESPACE)
+    limiter.peek("key", "llm")
+    with pytest.MonkeyPatch.context() as patch:
+        steer(patch, 1, 0)
+        for _ in range(2):
+            limiter.acquire("key", "llm", {"rpm": 1})
+    single.clock.advance(600)
+
+    def calls_after(requests):
+        """The role's own calls, when a new client makes `requests[role]`."""
+        client = single.new_limiter(namespace=NAMESPACE, wcu_per_second=4)
+        single.wire.take_calls()
+        for _ in range(requests[role]):
+            client.acquire("key", "llm", {"rpm": 1})
+        if role == "aggregator":
+            records = single.stream.read()
+            single.wire.take_calls()
+            single.aggregate(records)
+        return single.wire.take_calls()
+
+    calls = calls_after({"acquire": 1, "aggregator": 0})
+    assert "TransactWriteItems" in {call.operation for call in calls}
+    calls += calls_after({"acquire": 12, "aggregator": 4})  # Four are too few for a client to grow.
+    puts = [call.params for call in calls if call.operation == "PutItem"]
+    assert any(":last" in put.get("ConditionExpression", "") for put in puts)
+
+    stack = stacks["full"]
+    policies = {
+        "acquire": [stack.managed_policy("acquire"), stack.managed_policy("acquire", NAMESPACE)],
+        "aggregator": [stack.one("IAM::Policy")["PolicyDocument"]],
+    }
+    for policy in policies[role]:
+        assert [r for call in calls for r in requests_of(call) if not allows(policy, r)] == []
 
 
 GET, WRITE = {"GetItem", "BatchGetItem"}, {"PutItem", "UpdateItem", "DeleteItem"}

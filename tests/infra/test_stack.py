@@ -97,6 +97,15 @@ def test_every_option_reaches_the_template(stacks):
         assert alarm["AlarmActions"] == alarm["OKActions"] == [settings.alarm_topic_arn]
 
 
+def test_the_indexes_are_as_warm_as_the_table_and_otherwise_unchanged(stacks):
+    """CloudFormation cannot change an index's keys or projection, and a new name replaces it."""
+    table, definition = stacks["full"].one("DynamoDB::Table"), schema.table_definition("")
+    assert table["GlobalSecondaryIndexes"] == [
+        index | {"WarmThroughput": table["WarmThroughput"]}
+        for index in definition["GlobalSecondaryIndexes"]
+    ]
+
+
 def test_without_the_aggregator_only_the_table_is_watched(stacks):
     stack = stacks["bare"]
     for kind in ("Lambda::Function", "Lambda::EventSourceMapping", "S3::Bucket", "IAM::Role"):
@@ -115,7 +124,7 @@ def test_the_dashboard_shows_every_metric_of_the_aggregator(stacks):
     body = json.loads("".join(part if isinstance(part, str) else "ref" for part in parts))
     metrics = [m for widget in body["widgets"] for m in widget["properties"].get("metrics", [])]
     ours = {metric[1]: metric[2:-1] for metric in metrics if metric[0] == "Shardgate"}
-    names = ["Records", "Refills", "Doublings", "ShardsCreated", "UsageSnapshots"]
+    names = ["Records", "Refills", "Doublings", "Merges", "ShardsCreated", "UsageSnapshots"]
     names += ["UnparsableRecords", "FailedRecords", "BucketsAtMaxShards"]
     dimensions = ["service", "shardgate-aggregator", "table", "shardgate-prod"]
     assert ours == dict.fromkeys(names, dimensions)
