@@ -39,7 +39,7 @@ def test_a_missing_extra_is_named_in_one_line(module, extra):
     assert f"pip install 'shardgate[{extra}]'" in line
 
 
-def test_the_demo_shards_within_the_limit_and_stops_what_it_started(tmp_path):
+def test_the_demo_grows_and_merges_within_the_limit_and_stops_what_it_started(tmp_path):
     environment = os.environ | {"AWS_PROFILE": "absent", "http_proxy": "http://127.0.0.1:9"}
     with subprocess.Popen(
         command("demo", "--json"),
@@ -54,6 +54,9 @@ def test_the_demo_shards_within_the_limit_and_stops_what_it_started(tmp_path):
     assert report["doublings"][0]["shard_count"] == 2
     assert len(report["shards"]) > 1
     assert sum(shard["writes"] for shard in report["shards"]) >= report["admitted"]
+    merge = report["merge"]
+    assert merge["previous_shard_count"] > merge["shard_count"] == 1
+    assert merge["consumed_after"] == merge["consumed_before"] + 1 > report["admitted"]
     wait_until(lambda: group_has_ended(process))
     assert list(tmp_path.iterdir()) == []
 

@@ -12,7 +12,7 @@ from .options import ExitCode, options_of
 
 
 def demo(context: typer.Context) -> None:
-    """Watch a hot entity spread over shards, on an emulator."""
+    """Watch a hot entity spread over shards and then merge them, on an emulator."""
     from .._local import demo
 
     options = options_of(context)
@@ -41,6 +41,15 @@ def demo(context: typer.Context) -> None:
             f"{report.allowed:,} allowed, and {report.refused:,} refused.",
             "bold",
         )
+        if merge := report.merge:
+            output.say(
+                f"{merge.after_minutes} quiet minutes later, the next request merged "
+                f"{merge.previous_shard_count} shards into {merge.shard_count}. Usage went from "
+                f"{merge.consumed_before:,} to {merge.consumed_after:,}.",
+                "bold",
+            )
+        else:
+            output.say("The request after the lull merged nothing.")
         output.say("Measured on an emulator (ministack), which has now stopped.")
     if report.admitted > report.allowed:
         output.note("error: more were admitted than the limit allows", "red")

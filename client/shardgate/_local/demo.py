@@ -12,9 +12,10 @@ from typing import Final
 import boto3
 
 from shardgate_core import codec
+from shardgate_core.demand import COOLING_MS
 from shardgate_core.state import Writer
 
-from .. import Admin, Limit, RateLimiter, RateLimitExceeded
+from .. import Admin, Event, Limit, RateLimiter, RateLimitExceeded, Status
 from .deployment import local_deployment
 from .stream import StreamReader
 
@@ -29,6 +30,8 @@ _WARM_UP_PER_SECOND: Final = 4
 _WARM_UP_SECONDS: Final = 2.5
 _FLOOD_PER_SECOND: Final = 100
 _FLOOD_SECONDS: Final = 8.0
+# With a minute to spare, as the aggregator may still be at work on the flood.
+_LULL_MINUTES: Final = COOLING_MS // 60_000 + 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,15 @@ class Doubling:
     at_seconds: float
     shard_count: int
     writer: str
+
+
+@dataclass(frozen=True)
+class Merge:
+    after_minutes: int
+    previous_shard_count: int
+    shard_count: int
+    consumed_before: int  # by the usage counters of all shards
+    consumed_after: int  # with the request that merged them
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,7 @@ class Report:
     admitted: int
     refused: int
     allowed: int  # the burst, and what accrued during the flood
+    merge: Merge | None
 
 
 def run(announce: Callable[[str], None]) -> Report:
@@ -76,6 +89,8 @@ def run(announce: Callable[[str], None]) -> Report:
         seconds = time.time() - flood_began
         stored = admin.status(_ENTITY, _RESOURCE).shards
         changes = [record["dynamodb"] for record in StreamReader(session, _TABLE).read()]
+        announce(f"Cooling: one request, from a client whose clock is {_LULL_MINUTES} minutes on")
+        merge = _request_after_lull(session, admin)
 
     writes = Counter(change["Keys"]["PK"]["S"] for change in changes)
     doublings: dict[int, Doubling] = {}
@@ -90,7 +105,31 @@ def run(announce: Callable[[str], None]) -> Report:
         outcomes["admitted"],
         outcomes["refused"],
         allowed=int((LIMIT.burst or 0) + LIMIT.amount * seconds),
+        merge=merge,
     )
+
+
+def _request_after_lull(session: boto3.Session, admin: Admin) -> Merge | None:
+    """The lull is skipped by the client's clock. The merge is the client's own decision."""
+
+    def consumed(status: Status) -> int:
+        return round(sum(shard.consumed.get(LIMIT.name, 0) for shard in status.shards))
+
+    before = admin.status(_ENTITY, _RESOURCE)
+    events: list[Event] = []
+    with RateLimiter(
+        _TABLE,
+        session=session,
+        wcu_per_second=WCU_PER_SECOND,
+        timeout=30,
+        clock=lambda: time.time() + _LULL_MINUTES * 60,
+        on_event=events.append,
+    ) as limiter:
+        limiter.acquire(_ENTITY, _RESOURCE, {LIMIT.name: 1})
+    if (count := events[0].shards_merged_to) is None:
+        return None
+    after = admin.status(_ENTITY, _RESOURCE)
+    return Merge(_LULL_MINUTES, before.shard_count, count, consumed(before), consumed(after))
 
 
 def _load(limiters: list[RateLimiter], per_second: float, seconds: float) -> Counter[str]:
