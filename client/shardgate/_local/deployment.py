@@ -4,11 +4,13 @@ import io
 import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Final
 from unittest import mock
 
 import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.extras import require
@@ -17,6 +19,8 @@ from .. import Admin
 from .emulator import Emulator
 
 require("local", "ministack", "aws_lambda_powertools")
+
+_FUNCTION_NAME: Final = "shardgate-aggregator"
 
 
 @contextmanager
@@ -31,7 +35,17 @@ def local_deployment(table_name: str, port: int = 0) -> Iterator[Emulator]:
         session = boto3.Session()
         Admin(table_name, session=session).create_table()
         _attach_aggregator(session, table_name)
-        yield emulator
+        try:
+            yield emulator
+        finally:
+            _stop_aggregator(session)
+
+
+def _stop_aggregator(session: Any) -> None:
+    """A function that is in the middle of a batch would outlive the emulator, and keep retrying."""
+    config = Config(connect_timeout=1, read_timeout=5, retries={"total_max_attempts": 1})
+    with suppress(BotoCoreError, ClientError):  # Ctrl-C may have stopped the emulator already
+        session.client("lambda", config=config).delete_function(FunctionName=_FUNCTION_NAME)
 
 
 def _attach_aggregator(session: Any, table_name: str) -> None:
@@ -41,7 +55,7 @@ def _attach_aggregator(session: Any, table_name: str) -> None:
         archive.writestr("index.py", "from shardgate_aggregator.handler import lambda_handler\n")
     functions = session.client("lambda")
     function = functions.create_function(
-        FunctionName="shardgate-aggregator",
+        FunctionName=_FUNCTION_NAME,
         Runtime="python3.11",
         Role="arn:aws:iam::000000000000:role/shardgate-aggregator",
         Handler="index.lambda_handler",
