@@ -86,6 +86,15 @@ def test_it_doubles_early_and_creates_every_shard_then_goes_quiet(stores, capsys
     assert status.limits["n"].balance == 993
 
 
+def test_small_parts_of_requests_do_not_make_it_outgrow_whole_ones(single):
+    single.admin.set_limits([Limit.per_minute("n", 70)])
+    limiter = single.new_limiter(wcu_per_second=8)
+    for amount in [10] + [0.1] * 6:
+        limiter.acquire("e", "r", {"n": amount})
+    single.aggregate()
+    assert single.admin.status("e", "r").shard_count == 1
+
+
 def test_it_propagates_a_count_that_clients_raised(stores, monkeypatch):
     stores.admin.set_limits([Limit.quota("n", 1000, reset="month")])
     limiter = stores.new_limiter(wcu_per_second=2)

@@ -18,7 +18,7 @@ _LOW_WCU_FRACTION: Final = 0.25
 class ShardActivity:
     newest: BucketState
     used: Counter[str] = field(default_factory=Counter)  # net, by limit name
-    debits: int = 0
+    largest_debit: Counter[str] = field(default_factory=Counter)
     hottest: BucketState | None = None  # the last image that was close to exhausting `wcu`
 
 
@@ -80,13 +80,12 @@ def _note_change(
 
 def _note_use(shard: ShardActivity, old: BucketState | None, new: BucketState) -> None:
     """Only debits and refunds move the counters, so the aggregator's writes prompt nothing."""
-    moved = False
+    moved: Counter[str] = Counter()
     for counter, total in new.counters.items():
-        amount = total - (old.counters.get(counter, 0) if old else 0)
-        shard.used[counter[len(OWN_USE) :]] += amount
-        moved |= amount > 0
-    if moved:
-        shard.debits += 1
+        moved[counter[len(OWN_USE) :]] += total - (old.counters.get(counter, 0) if old else 0)
+    shard.used.update(moved)
+    if debited := +moved:
+        shard.largest_debit |= debited
         low = new.wcu <= new.wcu_per_second * _LOW_WCU_FRACTION
         if low and new.used_ms - new.wcu_since_ms < WCU_WINDOW_MS:
             shard.hottest = new

@@ -23,7 +23,7 @@ def process_bucket(table: Table, key: BucketKey, bucket: BucketActivity) -> Flow
         counts["Doublings"] = int((yield from grow_early(table, hot[max(hot)])))
     if bucket.split_to_count or counts["Doublings"]:
         counts["ShardsCreated"] = yield from propagate_shard_count(table, key)
-    if used := [shard.newest for shard in activity if shard.debits]:
+    if used := [shard.newest for shard in activity if shard.largest_debit]:
         counts["Merges"] = int((yield from merge_if_cool(table, used)))
     refills = [try_refill_bucket(table, shard.newest, shard.used) for shard in activity]
     counts["Refills"] = sum((yield from run_all(refills)))

@@ -15,8 +15,8 @@ def grow_early(table: Table, shard: ShardActivity) -> Flow[bool]:
     """Grow a bucket one of whose shards came close to exhausting `wcu`."""
     assert shard.hottest is not None
     hot, now_ms = shard.hottest, table.env.now_ms()
-    typical = {name: used // shard.debits for name, used in shard.used.items()}
-    count = min(demand.count_for_heat(hot), demand.largest_count(hot, typical))
+    # Some debits are only part of a request, so the mean would make requests look small.
+    count = min(demand.count_for_heat(hot), demand.largest_count(hot, shard.largest_debit))
     is_news = now_ms - hot.used_ms < demand.COOLING_MS and hot.family == shard.newest.family
     if count <= shard.newest.shard_count or not is_news:
         return False

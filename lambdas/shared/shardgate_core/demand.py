@@ -27,8 +27,8 @@ _REQUESTS_PER_SHARE: Final = 4
 
 
 def units_per_second(state: BucketState, now_ms: int) -> float:
-    """A shard's write rate since its allotment began, less the write that began it."""
-    return _rate(state.wcu_per_second - state.write_units - state.wcu, now_ms - state.wcu_since_ms)
+    """A shard's write rate since its allotment began."""
+    return _rate(_units_spent(state), now_ms - state.wcu_since_ms)
 
 
 def units_per_second_between(earlier: BucketState, later: BucketState, elapsed_ms: int) -> float:
@@ -58,7 +58,7 @@ def count_for_heat(hot: BucketState) -> int:
     elapsed_ms = hot.used_ms - hot.wcu_since_ms
     if elapsed_ms <= 0:  # clocks that differ, or stand still, show no pace
         return 2 * hot.shard_count
-    rate = (hot.wcu_per_second - hot.wcu) * 1000 / elapsed_ms * hot.shard_count
+    rate = _units_spent(hot) * 1000 / elapsed_ms * hot.shard_count
     return max(2 * hot.shard_count, _count_for(rate, hot.wcu_per_second * _FULLEST_AFTER_GROWTH))
 
 
@@ -96,6 +96,11 @@ def count_when_cool(states: Collection[BucketState], now_ms: int) -> int:
     rate = sum(units_per_second(state, now_ms) for state in states if state.is_stored)
     needed = _count_for(rate, root.wcu_per_second * _FULLEST_AFTER_MERGE)
     return min(root.shard_count, max(needed, root.hold.count_at(now_ms)))
+
+
+def _units_spent(state: BucketState) -> int:
+    """Since the write that began its allotment."""
+    return state.wcu_per_second - state.write_units - state.wcu
 
 
 def _rate(units: int, elapsed_ms: int) -> float:
