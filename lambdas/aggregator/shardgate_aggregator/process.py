@@ -1,6 +1,8 @@
 """What the aggregator does for one bucket. Every step is safe to repeat and to run late."""
 
 from collections import Counter
+from functools import reduce
+from operator import or_
 
 from shardgate_core import usage
 from shardgate_core.effects import Flow, run_all
@@ -20,7 +22,8 @@ def process_bucket(table: Table, key: BucketKey, bucket: BucketActivity) -> Flow
     activity = list(bucket.shards.values())
     hot = {shard.hottest.shard_count: shard for shard in activity if shard.hottest}
     if hot:
-        counts["Doublings"] = int((yield from grow_early(table, hot[max(hot)])))
+        largest_debit = reduce(or_, (shard.largest_debit for shard in activity))
+        counts["Doublings"] = int((yield from grow_early(table, hot[max(hot)], largest_debit)))
     if bucket.split_to_count or counts["Doublings"]:
         counts["ShardsCreated"] = yield from propagate_shard_count(table, key)
     if used := [shard.newest for shard in activity if shard.largest_debit]:

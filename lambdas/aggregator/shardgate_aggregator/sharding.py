@@ -5,18 +5,18 @@ from collections.abc import Collection
 from shardgate_core import demand, growing, merging, shards
 from shardgate_core.effects import Flow
 from shardgate_core.keys import BucketKey
-from shardgate_core.state import MAX_SHARD_COUNT, NEVER_MS, BucketState, Sizing
+from shardgate_core.state import MAX_SHARD_COUNT, NEVER_MS, Amounts, BucketState, Sizing
 from shardgate_core.table import Table
 
 from .batch import ShardActivity
 
 
-def grow_early(table: Table, shard: ShardActivity) -> Flow[bool]:
+def grow_early(table: Table, shard: ShardActivity, largest_debit: Amounts) -> Flow[bool]:
     """Grow a bucket one of whose shards came close to exhausting `wcu`."""
     assert shard.hottest is not None
     hot, now_ms = shard.hottest, table.env.now_ms()
     # Some debits are only part of a request, so the mean would make requests look small.
-    count = min(demand.count_for_heat(hot), demand.largest_count(hot, shard.largest_debit))
+    count = min(demand.count_for_heat(hot), demand.largest_count(hot, largest_debit))
     is_news = now_ms - hot.used_ms < demand.COOLING_MS and hot.family == shard.newest.family
     if count <= shard.newest.shard_count or not is_news:
         return False

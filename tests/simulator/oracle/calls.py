@@ -58,6 +58,7 @@ class CallChecks:
         self.expired_ms = defaultdict(lambda: -math.inf)  # by bucket, as TTL deletes it
         self._debited_ms = defaultdict(lambda: -math.inf)  # by bucket, and by process and bucket
         self._sharded_write_ms = defaultdict(lambda: -math.inf)  # by bucket
+        self._unsettled_ms = defaultdict(lambda: -math.inf)  # by bucket
         self._outrun = set()  # processes that ran out of time in a queue, or on a busy bucket
         self._unmetered = UnmeteredChecks(scenario, counts)
         self._have_degraded = set()  # processes, which may now hold others to their own count
@@ -69,6 +70,9 @@ class CallChecks:
         process = write.sent.process
         if write.new.shard_count > 1 or write.is_merge:
             self._sharded_write_ms[write.bucket] = write.now_ms
+            is_refund = any(map(write.returned, write.new.limits))
+            if is_refund or write.was_split or write.is_merge:  # one shard may now be worth a wait
+                self._unsettled_ms[write.bucket] = write.now_ms
         for name, amount in write.charged.items():
             key = process, write.bucket, name
             self._charged[key] += amount
@@ -140,7 +144,7 @@ class CallChecks:
             )
         first = claim.retry_of
         if first and all(
-            self._debited_ms[bucket] < first.images_since_ms
+            max(self._debited_ms[bucket], self._unsettled_ms[bucket]) < first.images_since_ms
             and self._changed_ms(bucket) < first.policy_since_ms
             for bucket in possible
         ):
