@@ -2,8 +2,9 @@
 
 import pytest
 
+from shardgate_core.moves import child_of, split
 from shardgate_core.state import Writer
-from shardgate_core.transitions import child_of, refill, split
+from shardgate_core.transitions import refill
 from tests.core.helpers import (
     HOUR,
     NEW_STAMP,

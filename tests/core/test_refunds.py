@@ -3,7 +3,8 @@
 import pytest
 
 from shardgate_core.arithmetic import balances
-from shardgate_core.transitions import advance, refill, split, top_up
+from shardgate_core.moves import split
+from shardgate_core.transitions import advance, refill, top_up
 from tests.core.helpers import (
     HOUR,
     START_HOUR,

@@ -3,8 +3,9 @@
 import pytest
 
 from shardgate_core.arithmetic import balances
+from shardgate_core.moves import child_of, split
 from shardgate_core.state import NEVER_MS, NO_DELTA
-from shardgate_core.transitions import advance, child_of, refill, split, top_up
+from shardgate_core.transitions import advance, refill, top_up
 from shardgate_core.writes import MOST_LIMITS_IN_AN_ITEM
 from tests.core.helpers import (
     HOUR,

@@ -2,7 +2,8 @@
 
 import pytest
 
-from shardgate_core.transitions import child_of, pool_debts, refill, split
+from shardgate_core.moves import child_of, pool_debts, split
+from shardgate_core.transitions import refill
 from tests.core.helpers import HOUR, at, first_use_quota, holding, quota, rate, shard, tokens
 
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardgate_core import arithmetic, transitions
+from shardgate_core import arithmetic, moves, transitions
 from shardgate_core.state import NEVER_MS, LimitState, Rule
 from tests.properties.strategies import (
     START_MS,
@@ -94,8 +94,8 @@ def test_a_pooled_wait_is_the_first_millisecond_that_suffices(balances, amount):
 @given(rate_shards(st.sampled_from([1, 2, 4, 8, 16])), gaps_ms, gaps_ms)
 def test_a_split_moves_tokens_and_makes_none(state, before_ms, after_ms):
     split_ms = START_MS + before_ms
-    donor = transitions.split(state, split_ms)
-    halves = donor, transitions.child_of(donor)
+    donor = moves.split(state, split_ms)
+    halves = donor, moves.child_of(donor)
     assert sum(balance(half, split_ms) for half in halves) == balance(state, split_ms)
     later_ms = split_ms + after_ms
     assert 0 <= balance(state, later_ms) - sum(balance(half, later_ms) for half in halves) <= 1
@@ -106,6 +106,6 @@ def test_a_split_moves_tokens_and_makes_none(state, before_ms, after_ms):
 def test_pooling_keeps_the_sum_and_leaves_no_tokens_beside_a_debt(balances):
     rule = Rule("spend", 4000, 0, 0, until_ms=START_MS + 1)
     states = [shard_with([LimitState(rule, n)], shard=i, count=4) for i, n in enumerate(balances)]
-    pooled = [state.limits["spend"].tokens for state in transitions.pool_debts(states)]
+    pooled = [state.limits["spend"].tokens for state in moves.pool_debts(states)]
     assert sum(pooled) == sum(balances)
     assert min(pooled) >= 0 or max(pooled) <= 0

@@ -8,7 +8,7 @@ from shardgate._admission.outage.unmetered import UnmeteredUse
 from shardgate._bucket import refund
 from shardgate._bucket.batch import Batch
 from shardgate._policy.cache import PolicyLoader
-from shardgate_core import merging, shards, transitions, writes
+from shardgate_core import merging, moves, shards, transitions, writes
 from shardgate_core.effects import Sleep
 from shardgate_core.errors import DamagedShard
 from shardgate_core.state import BucketState
@@ -28,7 +28,7 @@ def _without_generation_pin():
 
 def _with_fresh_shares():
     """A new shard starts full, rather than with the tokens that its donor gave up."""
-    child_of = transitions.child_of
+    child_of = moves.child_of
 
     def full_child_of(donor):
         child = child_of(donor)
@@ -37,7 +37,7 @@ def _with_fresh_shares():
         }
         return child._replace(limits=full)
 
-    return patch.object(transitions, "child_of", full_child_of)
+    return patch.object(moves, "child_of", full_child_of)
 
 
 def _with_first_parents():
@@ -140,8 +140,8 @@ def _without_checking_the_family():
 
 
 def _with_heirs_that(change):
-    absorb = transitions._absorb
-    return lambda: patch.object(transitions, "_absorb", lambda *a: change(absorb(*a), a[0]))
+    absorb = moves._absorb
+    return lambda: patch.object(moves, "_absorb", lambda *a: change(absorb(*a), a[0]))
 
 
 def _without_redirecting_refunds():

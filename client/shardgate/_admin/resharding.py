@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardgate_core import growing, merging, shards, transitions, writes
+from shardgate_core import growing, merging, moves, shards, transitions, writes
 from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import BucketKey
@@ -21,7 +21,7 @@ def grow(context: AdminContext, key: BucketKey, count: int, hold_ms: int = 0) ->
     spec = yield from _read_spec(context, table, key)
     hold = Hold(count, table.env.now_ms() + hold_ms) if hold_ms and count > 1 else NO_HOLD
     while (root := (yield from stored_root(table, spec))).shard_count < count or root.hold != hold:
-        change = transitions.split if root.shard_count < count else transitions.refill
+        change = moves.split if root.shard_count < count else transitions.refill
         after = change(root, table.env.now_ms())._replace(hold=hold)
         write = writes.rewrite(root, after, NO_DELTA, shards.new_write_id(table))
         yield from _commit(context, table, "grow_shards", [("Update", write.params)], root, after)

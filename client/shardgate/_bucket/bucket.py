@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from shardgate_core import shards, transitions, writes
+from shardgate_core import moves, shards, transitions, writes
 from shardgate_core.arithmetic import overdrawn_soft_limits
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.errors import ConfigurationError
@@ -203,9 +203,7 @@ class Bucket:
                     "Update",
                     writes.rewrite(old, new, NO_DELTA, shards.new_write_id(self.table)).params,
                 )
-                for old, same, new in zip(
-                    states, advanced, transitions.pool_debts(advanced), strict=True
-                )
+                for old, same, new in zip(states, advanced, moves.pool_debts(advanced), strict=True)
                 if new != same
             ]
             if not changes:

@@ -1,24 +1,24 @@
 """A shard as a DynamoDB item, and back. `docs/format.md` describes the attributes.
 
 What debits and refunds change are top-level numbers. What only a new generation changes is packed
-into the one string `st`, which is smaller and is parsed once rather than on every reply.
-Whatever a later release added to either rides on the state, and is written back.
+into the one string `st`. Whatever a later release added to either rides on the state, and is
+written back.
 """
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, Final, NamedTuple
+from typing import Final
 
 from . import families
-from .arithmetic import accrual_ms
 from .errors import DamagedShard
+from .expiry import expiry_ms
 from .keys import Item, parse_bucket_key
+from .packing import ALL_KNOWN, pack, unknown_of, unpack
 from .schema import FORMAT_VERSION
+from .sizes import slot_room, write_units
 from .state import (
     DESCENDANTS_USE,
-    HOUR_MS,
     NEVER_MS,
     NO_HOLD,
     OWN_USE,
@@ -26,7 +26,6 @@ from .state import (
     BucketState,
     Hold,
     LimitState,
-    Rule,
     Writer,
 )
 from .table import check_format
@@ -44,33 +43,7 @@ _REQUIRED_ATTRIBUTES: Final = frozenset(
 _STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:")
 _WRITERS: Final = frozenset(Writer)
 _FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "bz", "hc", "hu"}
-_HEADER_CELLS: Final = 7
-_LIMIT_CELLS: Final = 9
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
-_SOFT, _INLINE, _DORMANT = 1, 2, 4
-_KNOWN_FLAGS: Final = _SOFT | _INLINE | _DORMANT
-
-_ITEM_BYTES: Final = 1000  # one write unit, with a margin
-_FIXED_BYTES: Final = 200  # names and values of the attributes that every shard has
-_LIMIT_BYTES: Final = 46  # its four numbers and their prefixes; each also repeats the name
-_SLOT_BYTES: Final = 15
-_NUMBER_BYTES: Final = 8
-_WRITE_UNIT_BYTES: Final = 1024
-_SIZED_STRINGS: Final = ("PK", "GSI2PK", "GSI3PK", "ps", "st")
-# Far longer than a signed request stays valid.
-_TOMBSTONE_LIFE_MS: Final = 24 * HOUR_MS
-
-
-class _Unknown(NamedTuple):
-    """What a later release added to a shard."""
-
-    header_cells: Sequence[Any] = ()
-    limit_cells: Mapping[str, Sequence[Any]] = {}
-    limit_flags: Mapping[str, int] = {}
-    attributes: Mapping[str, Item] = {}
-
-
-_ALL_KNOWN: Final = _Unknown()
 
 
 def number(value: int) -> Item:
@@ -94,7 +67,9 @@ def slot_key(position: int, end_ms: int) -> str:
 def encode(state: BucketState) -> Item:
     """The whole of a new item, which has no recent use."""
     # A child takes only its donor's strings. Anything else may be an amount, and count twice.
-    inherited = {name: value for name, value in _unknown(state).attributes.items() if "S" in value}
+    inherited = {
+        name: value for name, value in unknown_of(state).attributes.items() if "S" in value
+    }
     item = {
         **inherited,
         **state.key.item_key(state.shard),
@@ -121,7 +96,7 @@ def encode(state: BucketState) -> Item:
 
 def encode_generation(state: BucketState) -> Item:
     """The attributes that each new generation sets outright."""
-    packed = _pack(state)
+    packed, restraints = pack(state), encode_restraints(state)
     attributes = {
         "shard_count": number(state.shard_count),
         "ps": string(state.stamp),
@@ -130,10 +105,10 @@ def encode_generation(state: BucketState) -> Item:
         "vu": number(state.valid_until_ms),
         "wt": number(state.wcu_since_ms),
         "ru": {"M": {}},
-        "rm": number(_slot_room(state, packed)),
-        **encode_restraints(state),
+        "rm": number(slot_room(state, packed, len(restraints))),
+        **restraints,
     }
-    expires_ms = _expiry_ms(state)
+    expires_ms = expiry_ms(state)
     if expires_ms < NEVER_MS:
         attributes["ttl"] = number(-(-expires_ms // 1000))
     return attributes
@@ -159,7 +134,7 @@ def decode(item: Item) -> BucketState:
 
 def _decode(item: Item) -> BucketState:
     bucket_key, shard = parse_bucket_key(item["PK"]["S"])
-    header, packed_limits, unknown = _unpack(item["st"]["S"])
+    header, packed_limits, unknown = unpack(item["st"]["S"])
     epoch, wcu_per_second, created_by, created_hour, split_ms, held, split_off = header
     limits, recent = {}, []
     for rule, carry, bonus, dormant in packed_limits:
@@ -172,7 +147,7 @@ def _decode(item: Item) -> BucketState:
         recent[int(key[0], 36)][int(key[1:], 36)] = int(used["N"])
     others = [name for name in item if name not in _FIXED_ATTRIBUTES]
     if added := {name: item[name] for name in others if not name.startswith(_LIMIT_PREFIXES)}:
-        unknown = (unknown or _ALL_KNOWN)._replace(attributes=added)
+        unknown = (unknown or ALL_KNOWN)._replace(attributes=added)
     return BucketState(
         key=bucket_key,
         shard=shard,
@@ -201,7 +176,7 @@ def _decode(item: Item) -> BucketState:
         held=bool(held),
         busy_ms=int(item["bz"]["N"]) if "bz" in item else 0,
         hold=Hold(int(item["hc"]["N"]), int(item["hu"]["N"])) if "hu" in item else NO_HOLD,
-        write_units=_write_units(item, others),
+        write_units=write_units(item, others),
         unknown=unknown,
     )
 
@@ -224,110 +199,9 @@ def _checked(state: BucketState, item: Item) -> BucketState:
     return state
 
 
-def _write_units(item: Item, numbers: Sequence[str]) -> int:
-    """Near enough, and quickly: `numbers` are the attributes that each limit adds."""
-    size = _FIXED_BYTES + len("".join([item[name]["S"] for name in _SIZED_STRINGS]).encode())
-    size += len("".join(numbers)) + _NUMBER_BYTES * len(numbers)
-    return 1 + (size + _SLOT_BYTES * len(item["ru"]["M"])) // _WRITE_UNIT_BYTES
-
-
 def decode_counters(item: Item) -> dict[str, int]:
     return _counters(item, item)
 
 
 def _counters(item: Item, names: Iterable[str]) -> dict[str, int]:
     return {name: int(item[name]["N"]) for name in names if name.startswith(_COUNTER_PREFIXES)}
-
-
-def _unknown(state: BucketState) -> _Unknown:
-    return state.unknown if isinstance(state.unknown, _Unknown) else _ALL_KNOWN
-
-
-def _pack(state: BucketState) -> str:
-    unknown = _unknown(state)
-    split_off = None if state.split_off is None else [state.split_off[n] for n in state.limits]
-    rows: list[Any] = [
-        [
-            *(state.epoch, state.wcu_per_second, state.created_by, state.created_hour),
-            *(state.split_ms, int(state.held), split_off),
-            *unknown.header_cells,
-        ]
-    ]
-    for limit in state.limits.values():
-        rule = limit.rule
-        flags = _SOFT * rule.soft + _INLINE * rule.inline + _DORMANT * limit.dormant
-        flags |= unknown.limit_flags.get(rule.name, 0)
-        row = [rule.name, rule.capacity, rule.refill, rule.period_ms, limit.carry, flags]
-        row += [rule.until_ms, rule.slowest_refill, limit.bonus]
-        added = unknown.limit_cells.get(rule.name, ())
-        while not (added or row[-1]):
-            row.pop()
-        rows.append([*row, *added])
-    return json.dumps(rows, separators=(",", ":"))
-
-
-@lru_cache(maxsize=1024)
-def _unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], _Unknown | None]:
-    header, *rows = json.loads(packed)
-    header[2] = Writer(header[2])
-    _check_whole([*header[:2], *header[3:6], *(header[6] or ())])
-    limits, added_cells, added_flags = [], {}, {}
-    for row in rows:
-        cells = (row + [0] * _LIMIT_CELLS)[:_LIMIT_CELLS]
-        name, capacity, refill, period_ms, carry, flags, until_ms, slowest, bonus = cells
-        _check_whole(cells[1:])
-        if refill < 0 or (refill and period_ms <= 0):
-            raise ValueError(f"the rate of {name!r} is wrong")
-        soft, inline = bool(flags & _SOFT), bool(flags & _INLINE)
-        rule = Rule(name, capacity, refill, period_ms, soft, inline, until_ms, slowest)
-        limits.append((rule, carry, bonus, bool(flags & _DORMANT)))
-        if len(row) > _LIMIT_CELLS:
-            added_cells[name] = row[_LIMIT_CELLS:]
-        if flags & ~_KNOWN_FLAGS:
-            added_flags[name] = flags & ~_KNOWN_FLAGS
-    added = header[_HEADER_CELLS:], added_cells, added_flags
-    return header[:_HEADER_CELLS], limits, _Unknown(*added) if any(added) else None
-
-
-def _check_whole(cells: Iterable[object]) -> None:
-    for cell in cells:
-        if not isinstance(cell, int):
-            raise TypeError(f"st has {cell!r} for a whole number")
-
-
-def _slot_room(state: BucketState, packed: str) -> int:
-    """How many entries `ru` may hold such that one more debit leaves the item under 1 KB."""
-    key = state.key
-    texts = [key.item_key(state.shard)["PK"]["S"], key.resource_index_key(), key.entity_index_key()]
-    names = {*state.limits, *(counter[len(OWN_USE) :] for counter in state.counters)}
-    taken = _FIXED_BYTES + sum(len(text.encode()) for text in [*texts, state.stamp, packed])
-    taken += sum(_LIMIT_BYTES + 4 * len(name) for name in names)
-    taken += (2 + _NUMBER_BYTES) * len(encode_restraints(state))
-    taken += len(state.family) - len(state.lineage)
-    # Written out, an attribute is no smaller than DynamoDB counts it.
-    taken += sum(len(repr(pair).encode()) for pair in _unknown(state).attributes.items())
-    rates = sum(not rule.is_quota for rule in state.rules)
-    # An item that is over 1 KB anyway gets the room that is left in its last kilobyte.
-    free = _ITEM_BYTES - taken % _ITEM_BYTES
-    return max(rates, free // _SLOT_BYTES - rates)
-
-
-def _expiry_ms(state: BucketState) -> int:
-    """A time by which a deleted item and a surviving one would behave the same, if there is one."""
-    if state.is_tombstone:
-        return state.refilled_ms + _TOMBSTONE_LIFE_MS
-    if state.shard_count > 1:
-        return NEVER_MS
-    last_debit_ms = max(state.valid_until_ms, state.refilled_ms)
-    expires_ms = last_debit_ms
-    for limit in state.limits.values():
-        rule = limit.rule
-        if limit.bonus or (rule.is_quota and not rule.until_ms and limit.tokens != rule.capacity):
-            return NEVER_MS
-        if rule.is_quota:
-            expires_ms = max(expires_ms, rule.until_ms)
-        else:
-            missing = rule.capacity - min(0, limit.tokens)
-            fill_ms = accrual_ms(rule._replace(refill=rule.slowest_refill or rule.refill), missing)
-            expires_ms = max(expires_ms, last_debit_ms + fill_ms)
-    return expires_ms + HOUR_MS

@@ -10,7 +10,7 @@ A merge that stops halfway leaves shards closed, and the next request to meet on
 from collections.abc import Callable, Collection, Sequence
 from typing import Final
 
-from . import shards, transitions, writes
+from . import moves, shards, transitions, writes
 from .effects import Flow, run_all
 from .keys import Item
 from .replies import Outcome
@@ -43,7 +43,7 @@ def merge(
         if count >= root.shard_count or is_behind or has_too_many_names(states):
             break
         advanced = [transitions.advance(state, sizing, now_ms) for state in states]
-        merged = transitions.merge(advanced, count)
+        merged = moves.merge(advanced, count)
         if merged is None:
             break
         if not all(map(_is_closed, states)):

@@ -8,7 +8,7 @@ that shard first creates it from the record.
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from . import codec, transitions, writes
+from . import codec, moves, writes
 from .effects import Flow
 from .errors import ConfigurationError, DamagedShard, ShardgateError
 from .keys import BucketKey, parse_bucket_key
@@ -116,7 +116,7 @@ def assemble(images: Mapping[int, BucketState | None]) -> tuple[Family, set[int]
                 family[shard] = child
                 donors.append(child)
             elif shard in images and donor.split_off is not None and shard == donor.newest_child:
-                family[shard] = transitions.child_of(donor)
+                family[shard] = moves.child_of(donor)
             else:
                 unread.add(shard)
     return family, unread
@@ -186,7 +186,7 @@ def create_child(table: Table, donor: BucketState) -> Flow[bool]:
             break  # the bucket was deleted, and its records with it
         if child is not None and child.family == donor.family:
             break
-        child = transitions.child_of(donor)
+        child = moves.child_of(donor)
         written = yield from store(table, child, child)
         if written.state is not None:
             return written.applied
@@ -194,7 +194,7 @@ def create_child(table: Table, donor: BucketState) -> Flow[bool]:
 
 
 def split(table: Table, donor: BucketState, *, raise_hot: bool = False) -> Flow[Written]:
-    after = transitions.split(donor, table.env.now_ms())
+    after = moves.split(donor, table.env.now_ms())
     return store(table, donor, after, raise_hot=raise_hot)
 
 
@@ -218,7 +218,7 @@ def locate(table: Table, key: BucketKey, shard: int) -> Flow[BucketState | None]
         if donor is None or (donor.shard, donor.family) != (donor_shard, root.family):
             continue
         if donor.split_off is not None and donor.newest_child == shard:
-            return transitions.child_of(donor)
+            return moves.child_of(donor)
         found = (yield from _read_required(table, root, {shard}))[shard]
         if found is not None and found.family == root.family:
             return found

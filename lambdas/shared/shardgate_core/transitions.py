@@ -1,20 +1,16 @@
 """Every way in which one image of a shard leads to the next, debits and refunds aside.
 
 Tokens come into being here and nowhere else: by creation, accrual, a new quota period, a reset, a
-raised quota or a top-up. A split or a merge only moves them.
+raised quota or a top-up. `moves.py` has the changes that only move them between shards.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Final
 
-from . import families
 from .arithmetic import accrue, rate_units, units_per_millitoken
 from .keys import BucketKey
 from .state import (
-    MAX_SHARD_COUNT,
     NEVER_MS,
-    NO_HOLD,
     Amounts,
     BucketState,
     LimitState,
@@ -48,7 +44,7 @@ def refill(state: BucketState, now_ms: int) -> BucketState:
     """Turn accrual into stored tokens under the stored rules, as far as those are known to hold."""
     at_ms = max(state.anchor_ms, min(now_ms, state.boundary_ms - 1))
     limits = {name: _accrued(state, limit, at_ms) for name, limit in state.limits.items()}
-    return _with_limits(state._replace(refilled_ms=at_ms), limits)
+    return with_limits(state._replace(refilled_ms=at_ms), limits)
 
 
 def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
@@ -87,7 +83,7 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
     changed = state._replace(
         stamp=sizing.stamp, epoch=epoch, refilled_ms=at_ms, held=held, expires_ms=NEVER_MS
     )
-    return _with_limits(changed, limits)
+    return with_limits(changed, limits)
 
 
 def open_quotas(state: BucketState, ends_ms: Mapping[str, int]) -> BucketState:
@@ -106,7 +102,7 @@ def top_up(state: BucketState, amounts: Amounts) -> BucketState:
         for name, limit in state.limits.items()
     }
     in_debt = state.shard_count > 1 and any(state.limits[name].tokens < 0 for name in amounts)
-    return _with_limits(state._replace(held=state.held or in_debt), limits)
+    return with_limits(state._replace(held=state.held or in_debt), limits)
 
 
 def with_tokens(state: BucketState, tokens: Amounts) -> BucketState:
@@ -131,128 +127,6 @@ def leave_room(
     return after._replace(limits=limits)
 
 
-def split(state: BucketState, now_ms: int) -> BucketState:
-    """Halve a shard, and record the other half as the start of its child."""
-    state = refill(state, now_ms)
-    given = {name: limit.tokens // 2 for name, limit in state.limits.items()}
-    limits = {
-        name: limit._replace(tokens=limit.tokens - given[name])
-        for name, limit in state.limits.items()
-    }
-    halved = state._replace(shard_count=state.shard_count * 2, split_ms=now_ms, split_off=given)
-    return _with_limits(halved, limits)
-
-
-def child_of(donor: BucketState) -> BucketState:
-    """The shard that `donor` split off, as it was at the split, yet to be stored.
-
-    The record holds balances only. The rest is the donor's own, which cannot have changed: the
-    donor gets no new generation until this child exists.
-    """
-    assert donor.split_off is not None
-    limits = {
-        name: LimitState(limit.rule, donor.split_off[name], limit.carry, dormant=limit.dormant)
-        for name, limit in donor.limits.items()
-    }
-    child = donor._replace(
-        shard=donor.newest_child, incarnation="", used_ms=donor.refilled_ms, counters={}
-    )
-    child = child._replace(usage_hour=0, generation=0, split_off=None, busy_ms=0, hold=NO_HOLD)
-    return _with_limits(child, limits)
-
-
-def merge(states: Sequence[BucketState], count: int) -> list[BucketState] | None:
-    """Each of a family's shards, just advanced, once they are merged into the first `count`.
-
-    None if their rules differ, as they do while clocks disagree about the end of a period.
-    """
-    states = _in_one_period(states)
-    root = next(state for state in states if state.shard == 0)
-    if any((state.epoch, state.rules) != (root.epoch, root.rules) for state in states):
-        return None
-    family = families.after_merge(root.family)
-    # Each accrued until its own time. From the latest on, none can accrue twice.
-    merged_ms = max(state.refilled_ms for state in states)
-    usage_hour = max(state.usage_hour for state in states)
-    merged = []
-    for state in states:
-        if state.shard < count:
-            absorbed = [other for other in states if other.shard % count == state.shard]
-            after = _absorb(state._replace(family=family, split_ms=merged_ms), absorbed, count)
-        else:
-            after = _tombstone(state._replace(family=families.retired_by(family)))
-        merged.append(after._replace(refilled_ms=merged_ms, usage_hour=usage_hour))
-    return merged
-
-
-def _absorb(state: BucketState, absorbed: Sequence[BucketState], count: int) -> BucketState:
-    """`absorbed` has the shard itself, and all that descend from it beyond `count`."""
-    hold = state.hold if state.hold.shard_count <= count and count > 1 else NO_HOLD
-    heir = state._replace(shard_count=min(count, state.shard_count), busy_ms=0, hold=hold)
-    limits, counters = {}, Counter[str]()
-    for name in dict.fromkeys(name for other in absorbed for name in other.limits):
-        # A shard lacks a dormant limit only if it is full.
-        holders = [(other, other.limits[name]) for other in absorbed if name in other.limits]
-        rule = max((limit.rule for _, limit in holders), key=lambda rule: rule.until_ms)
-        used = sum(other.share(limit.rule) - limit.tokens for other, limit in holders)
-        dormant = holders[0][1].dormant
-        gained, carry = 0, max(limit.quota_since for _, limit in holders) * rule.is_quota
-        if not (dormant or rule.is_quota):
-            gained, carry = _sum_carries(heir, holders)
-        limits[name] = LimitState(rule, heir.share(rule) - used + gained, carry, dormant=dormant)
-    for other in absorbed:
-        counters.update(other.counters)
-    # The heirs' balances differ, so one may be in debt while another has tokens.
-    in_debt = count > 1 and any(limit.tokens < 0 for limit in limits.values())
-    return _with_limits(heir._replace(counters=dict(counters), held=in_debt), limits)
-
-
-def _sum_carries(
-    heir: BucketState, holders: Sequence[tuple[BucketState, LimitState]]
-) -> tuple[int, int]:
-    """Whole millitokens, and the heir's carry."""
-    units = sum(limit.carry * heir.shard_count // other.shard_count for other, limit in holders)
-    return divmod(units, units_per_millitoken(heir, holders[0][1].rule))
-
-
-def _tombstone(state: BucketState) -> BucketState:
-    limits = {
-        name: LimitState(limit.rule, 0, dormant=limit.dormant)
-        for name, limit in state.limits.items()
-    }
-    return state._replace(limits=limits, counters=dict.fromkeys(state.counters, 0), held=True)
-
-
-def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
-    """Pay each limit's debts from its other shards, and release the shards. Sums are unchanged."""
-    states = _in_one_period(states)
-    limits = {state.shard: dict(state.limits) for state in states}
-    is_held = any(state.held for state in states)
-    for name, term in {(r.name, state.term(r.name)) for state in states for r in state.rules}:
-        peers = [state for state in states if state.term(name) == term]
-        tokens = [state.limits[name].tokens for state in peers]
-        # A rate's shards even out as they accrue, so only a change that closed them calls for it.
-        if min(tokens) < 0 and (is_held or peers[0].limits[name].rule.is_quota):
-            for shard, part in _by_share(sum(tokens), peers).items():
-                limits[shard][name] = limits[shard][name]._replace(tokens=part)
-    return [_with_limits(state._replace(held=False), limits[state.shard]) for state in states]
-
-
-def _in_one_period(states: Sequence[BucketState]) -> list[BucketState]:
-    """A shard that has yet to join shard 0's period from first use holds tokens of that period."""
-    ends_ms = {r.name: r.until_ms for state in states if not state.shard for r in state.rules}
-    return [open_quotas(state, ends_ms) for state in states]
-
-
-def _by_share(total: int, states: Sequence[BucketState]) -> dict[int, int]:
-    """Divide `total` among shards, as the capacity is divided."""
-    weights = {state.shard: MAX_SHARD_COUNT // state.shard_count for state in states}
-    parts = {shard: total * weight // sum(weights.values()) for shard, weight in weights.items()}
-    for shard in sorted(parts)[: total - sum(parts.values())]:
-        parts[shard] += 1
-    return parts
-
-
 def _dated_back(state: BucketState, now_ms: int) -> BucketState:
     """Forget the times that a wrong clock left in the future.
 
@@ -268,7 +142,9 @@ def _dated_back(state: BucketState, now_ms: int) -> BucketState:
     )
 
 
-def _with_limits(state: BucketState, limits: Mapping[str, LimitState]) -> BucketState:
+def with_limits(state: BucketState, limits: Mapping[str, LimitState]) -> BucketState:
+    """It records as a bonus what a rate then holds above its share."""
+
     def with_bonus(limit: LimitState) -> LimitState:
         bonus = 0 if limit.rule.is_quota else max(0, limit.tokens - state.share(limit.rule))
         return limit if bonus == limit.bonus else limit._replace(bonus=bonus)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from shardgate_core import codec, schema, shards, transitions, writes
+from shardgate_core import codec, moves, schema, shards, transitions, writes
 from shardgate_core.effects import Flow, Sleep
 from shardgate_core.keys import Item
 from shardgate_core.replies import Outcome
@@ -129,7 +129,7 @@ def _tombstone(table: Table, key: ScratchKey) -> Flow[str]:
     closed = yield from _send(table, key, closing, tokens=0, used=0)
     _expect("the hours that closing it added", closed.usage_hour - tombstone.usage_hour, 1)
     donor = yield from _send(table, key, _split_of(table, root), tokens=175, used=650)
-    replacing = partial(writes.create, transitions.child_of(donor), NO_DELTA)
+    replacing = partial(writes.create, moves.child_of(donor), NO_DELTA)
     yield from _send(
         table, key, replacing(_id(table), tombstone), is_applied=False, tokens=0, used=0
     )
@@ -243,7 +243,7 @@ def _create_pair(table: Table, key: ScratchKey) -> Flow[list[BucketState]]:
     state = yield from _create(table, key)
     donor = yield from _send(table, key, _split_of(table, state), tokens=200, used=600)
     _expect("the shard count", donor.shard_count, 2)
-    creation = writes.create(transitions.child_of(donor), NO_DELTA, _id(table))
+    creation = writes.create(moves.child_of(donor), NO_DELTA, _id(table))
     child = yield from _send(table, key, creation, tokens=200, used=0)
     debit = _debit_of(table, child, 50)
     return [donor, (yield from _send(table, key, debit, tokens=150, used=50, recent=50))]
@@ -295,12 +295,12 @@ def _send(
 
 
 def _split_of(table: Table, state: BucketState) -> writes.Write:
-    return writes.rewrite(state, transitions.split(state, state.refilled_ms), NO_DELTA, _id(table))
+    return writes.rewrite(state, moves.split(state, state.refilled_ms), NO_DELTA, _id(table))
 
 
 def _merge_of(table: Table, states: list[BucketState]) -> list[tuple[str, Item]]:
     """Not by `merging.merge`, which would write to the real bucket's keys that it decodes."""
-    merged = transitions.merge([transitions.refill(s, s.refilled_ms) for s in states], 1)
+    merged = moves.merge([transitions.refill(s, s.refilled_ms) for s in states], 1)
     if merged is None:
         raise WrongAnswer("the two shards came back with different limits")
     return [

@@ -1,0 +1,89 @@
+"""`st`: all that only a new generation changes, packed into one string.
+
+That is smaller than attributes, and is parsed once rather than on every reply.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Final, NamedTuple
+
+from .keys import Item
+from .state import (
+    BucketState,
+    Rule,
+    Writer,
+)
+
+_HEADER_CELLS: Final = 7
+_LIMIT_CELLS: Final = 9
+_SOFT, _INLINE, _DORMANT = 1, 2, 4
+_KNOWN_FLAGS: Final = _SOFT | _INLINE | _DORMANT
+
+
+class Unknown(NamedTuple):
+    """What a later release added to a shard."""
+
+    header_cells: Sequence[Any] = ()
+    limit_cells: Mapping[str, Sequence[Any]] = {}
+    limit_flags: Mapping[str, int] = {}
+    attributes: Mapping[str, Item] = {}
+
+
+ALL_KNOWN: Final = Unknown()
+
+
+def unknown_of(state: BucketState) -> Unknown:
+    return state.unknown if isinstance(state.unknown, Unknown) else ALL_KNOWN
+
+
+def pack(state: BucketState) -> str:
+    unknown = unknown_of(state)
+    split_off = None if state.split_off is None else [state.split_off[n] for n in state.limits]
+    rows: list[Any] = [
+        [
+            *(state.epoch, state.wcu_per_second, state.created_by, state.created_hour),
+            *(state.split_ms, int(state.held), split_off),
+            *unknown.header_cells,
+        ]
+    ]
+    for limit in state.limits.values():
+        rule = limit.rule
+        flags = _SOFT * rule.soft + _INLINE * rule.inline + _DORMANT * limit.dormant
+        flags |= unknown.limit_flags.get(rule.name, 0)
+        row = [rule.name, rule.capacity, rule.refill, rule.period_ms, limit.carry, flags]
+        row += [rule.until_ms, rule.slowest_refill, limit.bonus]
+        added = unknown.limit_cells.get(rule.name, ())
+        while not (added or row[-1]):
+            row.pop()
+        rows.append([*row, *added])
+    return json.dumps(rows, separators=(",", ":"))
+
+
+@lru_cache(maxsize=1024)
+def unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], Unknown | None]:
+    header, *rows = json.loads(packed)
+    header[2] = Writer(header[2])
+    _check_whole([*header[:2], *header[3:6], *(header[6] or ())])
+    limits, added_cells, added_flags = [], {}, {}
+    for row in rows:
+        cells = (row + [0] * _LIMIT_CELLS)[:_LIMIT_CELLS]
+        name, capacity, refill, period_ms, carry, flags, until_ms, slowest, bonus = cells
+        _check_whole(cells[1:])
+        if refill < 0 or (refill and period_ms <= 0):
+            raise ValueError(f"the rate of {name!r} is wrong")
+        soft, inline = bool(flags & _SOFT), bool(flags & _INLINE)
+        rule = Rule(name, capacity, refill, period_ms, soft, inline, until_ms, slowest)
+        limits.append((rule, carry, bonus, bool(flags & _DORMANT)))
+        if len(row) > _LIMIT_CELLS:
+            added_cells[name] = row[_LIMIT_CELLS:]
+        if flags & ~_KNOWN_FLAGS:
+            added_flags[name] = flags & ~_KNOWN_FLAGS
+    added = header[_HEADER_CELLS:], added_cells, added_flags
+    return header[:_HEADER_CELLS], limits, Unknown(*added) if any(added) else None
+
+
+def _check_whole(cells: Iterable[object]) -> None:
+    for cell in cells:
+        if not isinstance(cell, int):
+            raise TypeError(f"st has {cell!r} for a whole number")

@@ -1,0 +1,43 @@
+"""The size of a shard's item, which is what a write to it costs."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from .keys import Item
+from .packing import unknown_of
+from .state import (
+    OWN_USE,
+    BucketState,
+)
+
+_ITEM_BYTES: Final = 1000  # one write unit, with a margin
+_FIXED_BYTES: Final = 200  # names and values of the attributes that every shard has
+_LIMIT_BYTES: Final = 46  # its four numbers and their prefixes; each also repeats the name
+_SLOT_BYTES: Final = 15
+_NUMBER_BYTES: Final = 8
+_WRITE_UNIT_BYTES: Final = 1024
+_SIZED_STRINGS: Final = ("PK", "GSI2PK", "GSI3PK", "ps", "st")
+
+
+def write_units(item: Item, numbers: Sequence[str]) -> int:
+    """Near enough, and quickly: `numbers` are the attributes that each limit adds."""
+    size = _FIXED_BYTES + len("".join([item[name]["S"] for name in _SIZED_STRINGS]).encode())
+    size += len("".join(numbers)) + _NUMBER_BYTES * len(numbers)
+    return 1 + (size + _SLOT_BYTES * len(item["ru"]["M"])) // _WRITE_UNIT_BYTES
+
+
+def slot_room(state: BucketState, packed: str, optional_numbers: int) -> int:
+    """How many entries `ru` may hold such that one more debit leaves the item under 1 KB."""
+    key = state.key
+    texts = [key.item_key(state.shard)["PK"]["S"], key.resource_index_key(), key.entity_index_key()]
+    names = {*state.limits, *(counter[len(OWN_USE) :] for counter in state.counters)}
+    taken = _FIXED_BYTES + sum(len(text.encode()) for text in [*texts, state.stamp, packed])
+    taken += sum(_LIMIT_BYTES + 4 * len(name) for name in names)
+    taken += (2 + _NUMBER_BYTES) * optional_numbers
+    taken += len(state.family) - len(state.lineage)
+    # Written out, an attribute is no smaller than DynamoDB counts it.
+    taken += sum(len(repr(pair).encode()) for pair in unknown_of(state).attributes.items())
+    rates = sum(not rule.is_quota for rule in state.rules)
+    # An item that is over 1 KB anyway gets the room that is left in its last kilobyte.
+    free = _ITEM_BYTES - taken % _ITEM_BYTES
+    return max(rates, free // _SLOT_BYTES - rates)
