@@ -18,7 +18,13 @@ from .subjects import Peer, Shardgate
 from .workloads import WORKLOADS
 
 IN_VIRTUAL_TIME = {
-    "scale": {"surge": scale.surge, "partitions": scale.shared_partitions, "swings": scale.swings},
+    "scale": {
+        "surge": scale.surge,
+        "surge, again": partial(scale.surge, has_cooled=True),
+        "surge, shared": partial(scale.surge, partitions=256),
+        "neighbours": scale.shared_partitions,
+        "swings": scale.swings,
+    },
     "at_the_limit": {
         "bursts": at_the_limit.bursts,
         **{
@@ -34,7 +40,7 @@ def show(benchmark, subject, figures):
     if "cost" in figures:
         figures["dollars_per_million"] = figures["cost"] * billing.DOLLARS_PER_MILLION_WRITES
     text = "  ".join(f"{name}={value:.4g}" for name, value in figures.items())
-    print(f"{benchmark:24}{subject:13}{text}", flush=True)
+    print(f"{benchmark:24}{subject:15}{text}", flush=True)
 
 
 async def measure(benchmark, kind, meter):

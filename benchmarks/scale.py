@@ -7,10 +7,10 @@ from collections import Counter
 from functools import partial
 
 from shardgate import Limit
-from shardgate._admin import entities
+from shardgate._admin import entities, resharding
 
 from .billing import KeyCaps
-from .virtual import Client, World
+from .virtual import Client, World, key_of
 
 CAP = 50
 ROOMY = [Limit.per_minute("rpm", 10**7)]
@@ -21,14 +21,21 @@ def _clients(world, count):
     return [Client(world, wcu_per_second=CAP) for _ in range(count)]
 
 
-def surge(seconds=15):
-    """One parent is offered 20 times a key's cap by 200 clients, each with its own child."""
+def surge(*, partitions=None, has_cooled=False, seconds=8):
+    """One parent is offered 20 times a key's cap by 200 clients, each with its own child.
+
+    If it `has_cooled`, it still has the 32 shards of an earlier surge, and merges as this begins.
+    """
     world = World(ROOMY)
     world.finish(entities.create(world.admin, entities.Entity("org")))
     clients = _clients(world, 200)
     for number in range(len(clients)):
         world.finish(entities.create(world.admin, entities.Entity(f"key-{number}", "org", True)))
-    world.now, world.caps = int(world.now) + 1, KeyCaps(CAP)
+    if has_cooled:
+        clients[0].request("org", ONE, lambda *_: None)
+        world.finish()
+        world.finish(resharding.grow(world.admin, key_of("org"), 32))
+    world.now, world.caps = int(world.now) + 700, KeyCaps(CAP, partitions)
     origin, results = int(world.now), {"hot": [], "quiet": []}
 
     def arrive(kind, at):
@@ -44,8 +51,9 @@ def surge(seconds=15):
     world.finish()
 
     def throttled_share(span):
+        """Throttles for each request."""
         throttles = sum(world.throttles[origin + second] for second in span)
-        return throttles / max(1, sum(world.writes[origin + second] for second in span))
+        return throttles / (20 * CAP * len(span))
 
     def p99_ms(rows):
         return 1000 * sorted(took for _, took, _ in rows)[int(0.99 * len(rows))]
@@ -57,9 +65,9 @@ def surge(seconds=15):
     return {
         "seconds_to_settle": settled,
         "shards": world.shard_count("org"),
-        "throttled_share_before": throttled_share(range(settled)),
+        "throttles_before": throttled_share(range(settled)),
         "failed_share_before": sum(failed for *_, failed in hot) / (settled * 20 * CAP),
-        "throttled_share_after": throttled_share(range(settled, seconds + 1)),
+        "throttles_after": throttled_share(range(min(settled, seconds - 1), seconds)),
         "p99_ms_after": p99_ms([row for row in hot if row[0] >= min(settled, seconds - 1)]),
         "neighbour_errors": sum(failed for *_, failed in quiet),
         "neighbour_p99_ms": p99_ms(quiet),
@@ -96,7 +104,7 @@ def shared_partitions(seconds=30):
 
 
 def swings(minutes=60):
-    """Three times a key's cap for a minute, then a request a second for a minute, and so on.
+    """Three times a key's cap for a minute, then a request every 5 s for a minute, and so on.
 
     For its length, this is scaled down further, to a cap of 10.
     """
@@ -105,11 +113,11 @@ def swings(minutes=60):
     world.caps, changes = KeyCaps(cap), Counter()
 
     def done(request, error):
-        changes["splits"] += request.cost.shards_doubled_to is not None
+        changes["growths"] += request.cost.shards_doubled_to is not None
         changes["merges"] += request.cost.shards_merged_to is not None
 
     for minute in range(minutes):
-        for at in world.poisson(1 if minute % 2 else 3 * cap, 60):
+        for at in world.poisson(0.2 if minute % 2 else 3 * cap, 60):
             world.call_later(at, lambda: world.rng.choice(clients).request("hot", ONE, done))
         world.finish()
     return {**changes, "shards": world.shard_count("hot")}

@@ -43,7 +43,7 @@ class World:
         self.rng = random.Random(seed)
         self.caps = None
         self.units = Counter()
-        self.writes, self.throttles = Counter(), Counter()  # by second
+        self.throttles = Counter()  # by second
         self._timers = TimerQueue(self.monotonic)
         self._table = f"virtual-{next(_table_numbers)}"
         definition = table_definition(self._table)
@@ -96,7 +96,6 @@ class World:
         self.call_later(CALL_SECONDS / 2, arrive)
 
     def _perform(self, call):
-        self.writes[int(self.now)] += call.operation in billing.WRITES
         if self.caps and self.caps.throttles(call.operation, call.params, self.now):
             self.throttles[int(self.now)] += 1
             return error_reply(400, "ThrottlingException", "", billing.THROTTLED)

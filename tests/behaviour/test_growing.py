@@ -1,12 +1,15 @@
 """A bucket grows by its own demand, and a neighbour's throttle is not that."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 from benchmarks.billing import KeyCaps
-from benchmarks.virtual import Client, World
+from benchmarks.virtual import Client, World, key_of
 from shardgate import Limit, RateLimitExceeded
+from shardgate._admin import resharding
+from shardgate_core.effects import Sleep
 from tests.support.wire import throttle
 
 ONE = {"n": 1}
@@ -134,6 +137,60 @@ def test_a_flood_does_not_overrun_its_quota_while_shards_grow(wcu_per_second):
     world, outcomes = World([Limit.quota("n", 500, reset="month")]), Counter()
     options = {"wcu_per_second": wcu_per_second, "on_unavailable": "allow"}
     world.caps = KeyCaps(50)
-    offer(world, [Client(world, **options) for _ in range(200)], ["e"], 500, 2, outcomes)
+    offer(world, [Client(world, **options) for _ in range(200)], ["e"], 500, 1.4, outcomes)
     world.finish()
     assert 450 <= outcomes["e", type(None)] <= 500
+
+
+def test_nor_does_one_on_shards_that_have_long_been_idle():
+    world, outcomes = World([Limit.quota("n", 200, reset="month")]), Counter()
+    world.finish(resharding.grow(world.admin, key_of("e"), 32, hold_ms=86_400_000))
+    world.now, world.caps = world.now + 3600, KeyCaps(50, partitions=1)
+    clients = [Client(world, on_unavailable="allow") for _ in range(200)]
+    offer(world, clients, ["e"], 300, 1.5, outcomes)
+    world.finish()
+    assert 100 <= outcomes["e", type(None)] <= 200
+
+
+def test_a_quiet_bucket_that_was_just_grown_by_hand_follows_on_unavailable(single):
+    single.admin.set_limits([Limit.per_minute("n", 100)])
+    single.admin.grow_shards("e", "r", 4)
+    single.wire.on("UpdateItem", throttle(), times=None)
+    assert single.new_limiter(on_unavailable="allow", timeout=1).acquire("e", "r", ONE).degraded
+
+
+def test_of_many_processes_that_meet_a_cool_bucket_one_merges_it():
+    world, outcomes = World([Limit.per_minute("n", 10**6)]), Counter()
+    world.finish(resharding.grow(world.admin, key_of("e"), 32))
+    world.now += 600
+    world.take_cost()
+    for _ in range(50):
+        Client(world).request("e", ONE, lambda request, error: outcomes.update([error]))
+    world.finish()
+    assert (outcomes, world.shard_count("e")) == ({None: 50}, 1)
+    assert world.units["table_writes"] < 300  # the merge takes 96, and the requests 50
+
+
+def test_a_distant_administrator_can_shrink_a_bucket_under_load():
+    world, outcomes, merged_at = World([Limit.per_minute("n", 10**6)]), Counter(), []
+    world.finish(resharding.grow(world.admin, key_of("e"), 8, hold_ms=86_400_000))
+    clients = [Client(world) for _ in range(20)]
+
+    def arrive():
+        note = lambda request, error: outcomes.update([error])  # noqa: E731
+        world.rng.choice(clients).request("e", {"n": 2}, note, settle=(0.5, ONE))
+
+    def from_afar(flow):
+        yield Sleep(0.7)
+        with suppress(StopIteration):
+            effect = next(flow)
+            while True:
+                yield Sleep(0.08)
+                effect = flow.send((yield effect))
+        merged_at.append(world.now - started)
+
+    started = world.now
+    for at in world.poisson(150, 2.5):
+        world.call_later(at, arrive)
+    world.finish(from_afar(resharding.shrink(world.admin, key_of("e"), 1)))
+    assert merged_at[0] < 2 and outcomes.keys() == {None}

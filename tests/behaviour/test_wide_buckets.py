@@ -23,16 +23,17 @@ def passes(limiter, amount):
         return False
 
 
-def test_requests_at_the_rate_of_a_drained_bucket_take_few_calls(box):
+@pytest.mark.parametrize("is_warm", [True, False])
+def test_requests_at_the_rate_of_a_drained_bucket_take_few_calls(box, is_warm):
     grown(box, Limit.per_minute("n", 300_000), 32)
     events, admitted = [], 0
     limiter = box.limiter(on_event=events.append)
     limiter.acquire("e", "r", {"n": 300_000})
     for _ in range(100):
         box.advance(0.3)
-        admitted += passes(limiter, 1500)
+        admitted += passes(limiter if is_warm else box.limiter(on_event=events.append), 1500)
     assert sum(event.calls for event in events[1:]) <= 4 * 100
-    assert admitted >= 100 - 32  # one request for each shard may be held back
+    assert admitted >= (100 - 32 if is_warm else 60)  # a request on each shard may be held back
 
 
 def test_a_new_process_refuses_a_rate_by_a_sample_and_its_retry_time_holds(box):
@@ -120,3 +121,25 @@ def test_the_header_shows_what_other_processes_have_spent_on_shards_not_seen_lat
         other.acquire("e", "r", {"n": 100})
     box.advance(5)
     assert limiter.acquire("e", "r", {"n": 10}).limits["n"].available == 190
+
+
+@pytest.mark.parametrize("gap_seconds", [0, 2])
+def test_the_header_does_not_take_another_process_s_large_request_for_all(box, gap_seconds):
+    grown(box, Limit.quota("n", 1000, reset="day"), 8)
+    box.limiter().acquire("e", "r", {"n": 100})
+    warm, left = box.limiter(), 900
+    for limiter in [box.limiter(), *[warm] * 20]:
+        left -= 1
+        assert limiter.acquire("e", "r", {"n": 1}).limits["n"].balance == pytest.approx(
+            left, abs=30
+        )
+        box.advance(gap_seconds)
+
+
+def test_a_refusal_says_when_tokens_are_held_back(box):
+    grown(box, Limit.per_minute("n", 3200), 32)
+    box.limiter().acquire("e", "r", {"n": 3200})
+    box.advance(20)
+    refused = refusal(box.limiter(), {"n": 90})
+    assert "spread over shards of which none has 90" in str(refused)
+    assert refused.headers()["RateLimit"] == '"n";a=0;w=34'

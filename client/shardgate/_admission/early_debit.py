@@ -14,7 +14,7 @@ from shardgate_core.state import Delta
 from shardgate_core.table import Environment
 from shardgate_core.writes import debit_would_pass
 
-from .._bucket import resharding
+from .._bucket import resharding, sampling
 from .._bucket.buckets import Buckets
 from .._bucket.receipts import Receipt, counters_of
 from .._bucket.withdrawals import Cost, Result
@@ -118,6 +118,7 @@ class EarlyDebit:
             bucket.note(bucket.unused())
         elif debited.applied:
             self._receipts = [debited.receipt(guess.amounts, link.counter_prefix)]
+            yield from sampling.check_estimate(bucket)
             self.cost = Cost(bucket.table.calls, "fast")
             if resharding.is_due_to_merge(bucket):  # a bucket in light use may take no other path
                 merged_to = yield from resharding.merge(bucket)

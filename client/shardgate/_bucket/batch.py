@@ -52,7 +52,7 @@ class Batch:
         bucket = self._bucket
         yield from self._merge_if_due()
         tried: set[int] = set()
-        while (pending := self._not_known_to_fail()) and len(tried) < _SHARDS_TRIED:
+        while (pending := self._not_known_to_fail()) and len(tried) < self._most_tries():
             avoided = tried | bucket.short_shards(pending[0].amounts)
             shard = bucket.repository.select_shard(bucket.view.count, avoided)
             if shard is None:
@@ -61,6 +61,9 @@ class Batch:
             yield from self._open_shard(shard, pending)
         if pending:
             yield from self._survey()
+
+    def _most_tries(self) -> int:
+        return 1 if sampling.is_sampled(self._bucket.view.count) else _SHARDS_TRIED
 
     def _open_shard(self, shard: int, pending: list[Withdrawal]) -> Flow[None]:
         bucket = self._bucket
@@ -74,7 +77,7 @@ class Batch:
                 debited = yield from bucket.debit_blind(target, delta, now_ms)
                 if debited.applied:
                     yield from self._merge_if_due()  # a process may make no other request
-                    return self._grant(pending, debited)
+                    return (yield from self._grant(pending, debited))
                 found = debited.state
             case Opening.READ:
                 found = yield from bucket.read(shard)
@@ -117,7 +120,7 @@ class Batch:
                     advanced = transitions.leave_room(state, advanced, refund_room, delta.tokens)
                     debited = yield from bucket.debit(state, advanced, delta)
                     if debited.applied:
-                        return self._grant(chosen, debited)
+                        return (yield from self._grant(chosen, debited))
                     found = debited.state
                     refund_room = steps.room_for_refunds(state, found)
 
@@ -148,7 +151,7 @@ class Batch:
         bucket, self._route = self._bucket, "gathered"
         pace, now_ms = bucket.view.pace, bucket.now_ms()
         debtor = bucket.reading(images.values()).soonest_shard(withdrawal.amounts)
-        if debtor is not None and pace.has_swept(now_ms):
+        if debtor is not None and pace.is_resting(now_ms):
             gathered = yield from take_as_debt(bucket, withdrawal, images[debtor])
         else:
             if debtor is not None and is_wide(bucket.view.count):
@@ -203,7 +206,8 @@ class Batch:
                 self._finish(debit, failure=refusal)
         return [each for each in pending if not each.done.is_set]
 
-    def _grant(self, withdrawals: list[Withdrawal], debited: Debited) -> None:
+    def _grant(self, withdrawals: list[Withdrawal], debited: Debited) -> Flow[None]:
+        yield from sampling.check_estimate(self._bucket)
         for each in withdrawals:
             self._finish(each, [debited.receipt(each.amounts, each.counter_prefix)])
 

@@ -1,10 +1,11 @@
 """One bucket as one operation sees it: each image that a read or a write returns is kept."""
 
 from collections.abc import Iterable
+from typing import Final
 
 from shardgate_core import moves, shards, transitions, writes
 from shardgate_core.arithmetic import overdrawn_soft_limits
-from shardgate_core.effects import Flow, run_all
+from shardgate_core.effects import Flow, Sleep, run_all
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.shards import Family, Written
 from shardgate_core.state import NO_DELTA, Amounts, BucketState, Delta
@@ -16,6 +17,9 @@ from .._policy.spec import BucketSpec
 from .reading import Reading, Refusal, is_wide
 from .receipts import Debited, terms_of
 from .repository import Repository
+
+_MERGE_POLL_SECONDS: Final = 0.03
+_LONGEST_MERGE_SECONDS: Final = 1.0
 
 
 class Bucket:
@@ -176,12 +180,25 @@ class Bucket:
             self.repository.clashes.note(before, after)
         return written
 
+    def await_merge(self) -> Flow[None]:
+        """Until shard 0 is no longer claimed, for at most a third of the time that is left."""
+        monotonic = self.table.env.monotonic
+        seconds_left = self.table.deadline - monotonic()
+        patience_ends = monotonic() + min(seconds_left / 3, _LONGEST_MERGE_SECONDS)
+        while monotonic() < patience_ends and (root := (yield from self.read(0))):
+            self.note(root)
+            if not root.is_claimed(self.now_ms()):
+                return
+            yield Sleep(_MERGE_POLL_SECONDS)
+
     def pool_debts(self) -> Flow[None]:
         """Resize every shard, then pay each limit's debts from the others in one transaction.
 
         Resizing closes a shard to debits, so the images that the transaction is computed from
         stand still, and no shard admits while another's debt is unpaid.
         """
+        if any(state.is_claimed(self.now_ms()) for state in self._seen.values()):
+            yield from self.await_merge()
         while True:
             states = list((yield from self.survey()).values())
             yield from self.catch_up(states)

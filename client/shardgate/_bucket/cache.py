@@ -5,7 +5,6 @@ condition DynamoDB then decides.
 """
 
 from collections.abc import Collection
-from typing import Final
 
 from shardgate_core import families, shards
 from shardgate_core.state import NEVER_MS, Amounts, BucketState
@@ -15,8 +14,6 @@ from .._policy.spec import BucketSpec
 from .estimate import OwnUse, Sample, after_taking, is_whole_bucket
 from .pace import Pace
 from .reading import Reading, Refusal
-
-_FRESH_MS: Final = 1000  # an older image may lack other processes' use
 
 
 class View:
@@ -87,9 +84,13 @@ class View:
         reading = self.reading(spec, now_ms)
         if self.count == 1:
             return reading
-        seen = tuple(self._seen_ms.items())
-        fresh = [shard for shard, seen_ms in seen if now_ms - seen_ms < _FRESH_MS]
-        return reading._replace(sample=Sample(fresh, self._own.copy()))
+        return reading._replace(sample=Sample(self._seen_ms.copy(), self._own.copy()))
+
+    def is_estimate_in_doubt(self, spec: BucketSpec, now_ms: int) -> bool:
+        sample = Sample(self._seen_ms, self._own)
+        if self.count == 1 or sample.is_fresh(self.count, now_ms):
+            return False
+        return sample.is_in_doubt(self.reading(spec, now_ms).projected(now_ms), now_ms)
 
     def refusal(self, spec: BucketSpec, amounts: Amounts, now_ms: int) -> Refusal | None:
         """A refusal that needs no call: every shard is known, and they cannot cover `amounts`."""

@@ -2,14 +2,19 @@
 
 The shard that a request has debited is no fair sample, as the others do not show that debit. So a
 process counts what it has itself taken from each shard. With that put back, the shard shows what
-other processes have used, which they spread evenly.
+other processes have used, which they spread evenly but for the odd large request.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from statistics import median_high
+from typing import Final, NamedTuple
 
 from shardgate_core.arithmetic import accrual, balance
 from shardgate_core.state import MAX_SHARD_COUNT, Amounts, BucketState
+
+SAMPLE_SIZE: Final = 3
+_FRESH_MS: Final = 1000  # an older image may lack other processes' use
+_DOUBTFUL_SPREAD: Final = 1 / 8
 
 
 class OwnUse(NamedTuple):
@@ -40,44 +45,63 @@ def after_taking(
 
 
 class Sample(NamedTuple):
-    fresh_shards: Collection[int]
+    """The shards seen in the last second, or else the last three seen, speak for the others."""
+
+    seen_ms: Mapping[int, int]  # by shard
     own: Mapping[int, OwnUse]
 
-    def total(self, states: Sequence[BucketState], name: str, now_ms: int) -> int | None:
-        """From images of any age, projected to `now_ms`. None if none of them is fresh."""
-        fresh = [state for state in states if state.shard in self.fresh_shards]
-        if not fresh:
-            return None
-        # What the whole bucket would hold but for this process.
-        left_by_others = _scaled_up(fresh, [self._but_for_own(s, name, now_ms) for s in fresh])
-        unseen_parts = MAX_SHARD_COUNT - _parts(states)
-        total = left_by_others * max(0, unseen_parts) // MAX_SHARD_COUNT
-        for state in states:
+    def total(self, states: Sequence[BucketState], name: str, now_ms: int) -> int:
+        """From images of any age, projected to `now_ms`."""
+        latest = self._latest(states, now_ms)
+        typical = median_high(self._but_for_own(state, name, now_ms) for state in latest)
+        total = typical * max(0, MAX_SHARD_COUNT - _parts(states)) // MAX_SHARD_COUNT
+        for position, state in enumerate(self._newest_first(states)):
             limit = state.limits[name]
             held = balance(state, limit, now_ms)
-            if state.shard not in self.fresh_shards:
+            if position >= len(latest):
                 above_share = max(0, held - state.share(limit.rule))
-                held = min(held, left_by_others // state.shard_count + above_share)
+                held = min(held, typical // state.shard_count + above_share)
             total += held
         return total
 
+    def is_fresh(self, shard_count: int, now_ms: int) -> bool:
+        return self._count_fresh(now_ms) >= min(SAMPLE_SIZE, shard_count)
+
+    def is_in_doubt(self, states: Sequence[BucketState], now_ms: int) -> bool:
+        """Whether its shards disagree: with each other, or if too few, with a full bucket."""
+        latest = self._latest(states, now_ms)
+        is_enough = len(latest) >= min(SAMPLE_SIZE, latest[0].shard_count)
+        for rule in latest[0].rules:
+            levels = [self._but_for_own(state, rule.name, now_ms) for state in latest]
+            highest = max(levels) if is_enough else rule.capacity
+            if highest - min(levels) > rule.capacity * _DOUBTFUL_SPREAD and not rule.soft:
+                return True
+        return False
+
+    def _latest(self, states: Sequence[BucketState], now_ms: int) -> list[BucketState]:
+        return self._newest_first(states)[: max(SAMPLE_SIZE, self._count_fresh(now_ms))]
+
+    def _newest_first(self, states: Sequence[BucketState]) -> list[BucketState]:
+        return sorted(states, key=lambda state: -self.seen_ms.get(state.shard, 0))
+
+    def _count_fresh(self, now_ms: int) -> int:
+        return sum(now_ms - seen_ms < _FRESH_MS for seen_ms in self.seen_ms.values())
+
     def _but_for_own(self, state: BucketState, name: str, now_ms: int) -> int:
+        """What the whole bucket would hold, going by this shard, if this process had taken none."""
         limit, own = state.limits[name], self.own.get(state.shard)
         held = balance(state, limit, now_ms) + (own.left(state, name, now_ms) if own else 0)
-        return min(held, state.share(limit.rule))
+        return min(held * state.shard_count, limit.rule.capacity)
 
 
 def total_by_share(states: Sequence[BucketState], name: str, now_ms: int) -> int:
     """The shards seen stand for the rest, each by its share of the bucket."""
-    return _scaled_up(states, [balance(state, state.limits[name], now_ms) for state in states])
+    seen = sum(balance(state, state.limits[name], now_ms) for state in states)
+    return seen * MAX_SHARD_COUNT // _parts(states)
 
 
 def is_whole_bucket(states: Collection[BucketState]) -> bool:
     return _parts(states) >= MAX_SHARD_COUNT
-
-
-def _scaled_up(states: Sequence[BucketState], amounts: Sequence[int]) -> int:
-    return sum(amounts) * MAX_SHARD_COUNT // _parts(states)
 
 
 def _parts(states: Collection[BucketState]) -> int:

@@ -37,10 +37,11 @@ class Pace:
     def may_sweep(self, now_ms: int) -> bool:
         """Whether to collect from several shards what one will soon cover alone."""
         return not (
-            _is_within(self._contended_ms, now_ms, _CONTENTION_MS) or self.has_swept(now_ms)
+            _is_within(self._contended_ms, now_ms, _CONTENTION_MS) or self.is_resting(now_ms)
         )
 
-    def has_swept(self, now_ms: int) -> bool:
+    def is_resting(self, now_ms: int) -> bool:
+        """Whether it has had its second of sweeping in this minute."""
         is_recent = _is_within(self._swept_ms, now_ms, _SWEEP_INTERVAL_MS)
         return is_recent and not _is_within(self._swept_ms, now_ms, _SWEEPING_MS)
 
@@ -50,7 +51,7 @@ class Pace:
     def may_merge(self, now_ms: int) -> bool:
         return not _is_within(self._merge_tried_ms, now_ms, _MERGE_INTERVAL_MS)
 
-    def note_throttle(self, state: BucketState, now_ms: int) -> bool:
+    def note_throttle(self, state: BucketState, root: BucketState, now_ms: int) -> bool:
         """Given a fresh image of a throttled shard: whether its own writes explain that."""
         rate = demand.units_per_second(state, now_ms)
         earlier, since_ms = self._throttled.get(state.shard, (state, None))
@@ -58,9 +59,13 @@ class Pace:
             rate = max(rate, demand.units_per_second_between(earlier, state, now_ms - since_ms))
         else:
             self._throttled[state.shard] = state, now_ms
-        # A split starts the meter again, and several of the shards may share the partition.
-        has_just_grown = state.shard_count > 1 and now_ms - state.split_ms < _THROTTLE_MEMORY_MS
-        if has_just_grown or demand.explains_throttle(state, rate * state.shard_count):
+        # Several of the shards may share the partition, so a flood is judged by them all.
+        whole_rate = max(rate, demand.units_per_second_lately(state, now_ms)) * state.shard_count
+        # A split starts the meter again.
+        has_just_grown = (
+            0 <= now_ms - root.split_ms < _THROTTLE_MEMORY_MS and not root.hold.until_ms
+        )
+        if demand.explains_throttle(state, whole_rate) or (has_just_grown and root.shard_count > 1):
             self._flooded_ms = now_ms
         return demand.explains_throttle(state, rate)
 

@@ -16,7 +16,7 @@ from shardgate_core.transitions import project
 
 from .._model.status import LimitStatus
 from .._model.validation import from_milli
-from .estimate import Sample, total_by_share
+from .estimate import Sample, is_whole_bucket, total_by_share
 from .outlook import Outlook
 
 # Taking a request from several shards costs a write on each. On a busy bucket it is better to
@@ -75,6 +75,8 @@ class Reading(NamedTuple):
                 continue
             states = self.projected(at_ms)
             ready_ms = _ready_ms(states, amounts, at_ms, self.may_sweep)
+            if ready_ms > self.now_ms:
+                ready_ms = max(ready_ms, _out_of_debt_ms(states, amounts, at_ms))
             end_ms = min(state.boundary_ms for state in states)
             if ready_ms < end_ms or end_ms == NEVER_MS:
                 break
@@ -103,8 +105,7 @@ class Reading(NamedTuple):
         return self._total(self.projected(self.now_ms), name)
 
     def _total(self, states: list[BucketState], name: str) -> int:
-        total = self.sample.total(states, name, self.now_ms) if self.sample else None
-        return total_by_share(states, name, self.now_ms) if total is None else total
+        return (self.sample.total if self.sample else total_by_share)(states, name, self.now_ms)
 
     def _end_if_ruled_out(
         self, outlooks: Mapping[str, Outlook], amounts: Amounts, start_ms: int
@@ -160,12 +161,26 @@ def _ready_ms(states: list[BucketState], amounts: Amounts, now_ms: int, may_swee
     return alone_ms if alone_ms - together_ms <= short_wait_ms else together_ms
 
 
+def _out_of_debt_ms(states: list[BucketState], amounts: Amounts, now_ms: int) -> int:
+    """One shard may cover a request while others owe more, but not once they have been merged."""
+    owed = [
+        rule.name
+        for rule in states[0].rules
+        if rule.name in amounts and not rule.soft
+        if any(state.limits[rule.name].tokens < 0 for state in states)
+    ]
+    if len(states) == 1 or not is_whole_bucket(states):
+        return now_ms
+    times_ms = (pooled_covered_at_ms(states, name, amounts[name], now_ms) for name in owed)
+    return max(times_ms, default=now_ms)
+
+
 def _is_worth_sweeping(states: list[BucketState], name: str, amount: int, now_ms: int) -> bool:
     """What is left over from earlier debits is, and on a wide bucket what two shards can supply."""
     if sum(state.limits[name].tokens for state in states) >= amount:
         return True
     held = sorted(balance(state, state.limits[name], now_ms) for state in states)
-    return _short_wait_ms(states) > SHORT_WAIT_MS and min(sum(held), sum(held[-2:])) >= amount
+    return _is_wide(states) and min(sum(held), sum(held[-2:])) >= amount
 
 
 def _alone_at_ms(state: BucketState, wanted: Amounts, now_ms: int) -> int:
@@ -177,8 +192,11 @@ def _limited(amounts: Amounts, names: Collection[str]) -> Amounts:
 
 
 def _short_wait_ms(states: Sequence[BucketState]) -> int:
-    shard_count = max(state.shard_count for state in states)
-    return _SHORT_WAIT_IF_WIDE_MS if is_wide(shard_count) else SHORT_WAIT_MS
+    return _SHORT_WAIT_IF_WIDE_MS if _is_wide(states) else SHORT_WAIT_MS
+
+
+def _is_wide(states: Sequence[BucketState]) -> bool:
+    return is_wide(max(state.shard_count for state in states))
 
 
 class Refusal(NamedTuple):

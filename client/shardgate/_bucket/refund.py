@@ -128,11 +128,18 @@ def _credit(
 ) -> Flow[_Credited]:
     table = bucket.table
     state: BucketState | None = image
+    may_wait = True
     while state is not None and _item_of(state) == _item_of(image) and not state.is_tombstone:
         wanted = _returnable(state, receipts)
         tokens = {name: n for name in wanted if (n := _room(state, name, wanted[name])) > 0}
         slots = _slots_to_relieve(state, wanted)
         try:
+            if may_wait and state.is_claimed(
+                bucket.now_ms()
+            ):  # a refund would undo the merge's pin
+                yield from bucket.await_merge()
+                state, is_fresh, may_wait = (yield from bucket.read(image.shard)), True, False
+                continue
             is_crowded = len(slots) > writes.MOST_SLOTS_IN_A_REFUND
             if (tokens != wanted or is_crowded) and not is_fresh:
                 state, is_fresh = (yield from bucket.read(image.shard)), True

@@ -34,7 +34,7 @@ def grow_throttled(bucket: Bucket, shard: int, typical: Amounts) -> Flow[int | N
         hot = root  # it was on its way to being created, and has no meter yet
     bucket.note(root)
     bucket.note(hot)
-    is_own = bucket.view.pace.note_throttle(hot, bucket.now_ms())
+    is_own = bucket.view.pace.note_throttle(hot, root, bucket.now_ms())
     if not is_own or demand.largest_count(hot, typical) <= root.shard_count:
         return None
     return (yield from _grow(bucket, root, drawn_from, 2 * drawn_from))
@@ -56,7 +56,8 @@ def merge(bucket: Bucket) -> Flow[int | None]:
     count = None
     try:
         root = yield from shards.read_one(table, key, 0)
-        if root is not None and demand.has_cooled(root, env.now_ms()):
+        now_ms = env.now_ms()
+        if root is not None and demand.has_cooled(root, now_ms) and not root.is_claimed(now_ms):
             sizing = bucket.spec.policy.sizing
             count = yield from merging.merge(table, root, sizing, demand.count_when_cool)
             root = yield from shards.read_one(table, key, 0)

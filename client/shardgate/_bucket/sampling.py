@@ -5,22 +5,30 @@ shards that look as if they cover a request are worth reading. If those do not, 
 the request waits for that one, and the rest go unread.
 """
 
+from contextlib import suppress
 from typing import Final
 
 from shardgate_core import shards
 from shardgate_core.effects import Flow
+from shardgate_core.errors import ShardgateError
 from shardgate_core.shards import Family
 from shardgate_core.state import Amounts
+from shardgate_core.table import Table
 
 from .bucket import Bucket
+from .estimate import SAMPLE_SIZE
 
 _MOST_READ: Final = 8
 _LEAST_READ: Final = 2
 
 
+def is_sampled(shard_count: int) -> bool:
+    return shard_count > _MOST_READ
+
+
 def look_for(bucket: Bucket, amounts: Amounts, known: Family) -> Flow[Family]:
     """The `known` images and fresh ones: all of the shards, unless a sample settles the matter."""
-    if bucket.view.count > _MOST_READ:
+    if is_sampled(bucket.view.count):
         known = known | (yield from _read_sample(bucket, amounts, known))
         known = {shard: s for shard, s in known.items() if s.family == bucket.view.family}
         is_part = len(known) < bucket.view.count
@@ -44,3 +52,20 @@ def _read_sample(bucket: Bucket, amounts: Amounts, known: Family) -> Flow[Family
     for state in found.values():
         bucket.note(state)
     return found
+
+
+def check_estimate(bucket: Bucket) -> Flow[None]:
+    """After a debit: if its shard is far from what the others seemed to hold, see which is right.
+
+    It has a quarter of the time that is left, and the request goes on whatever becomes of it.
+    """
+    view, env = bucket.view, bucket.table.env
+    if not view.is_estimate_in_doubt(bucket.spec, env.now_ms()):
+        return
+    table = Table(env, env.monotonic() + (bucket.table.deadline - env.monotonic()) / 4)
+    stalest = sorted(env.rng.sample(range(view.count), view.count), key=view.seen_ms)
+    with suppress(ShardgateError):
+        images = yield from shards.read(table, bucket.spec.key, stalest[: SAMPLE_SIZE - 1])
+        for state in filter(None, images.values()):
+            bucket.note(state)
+    bucket.table.calls += table.calls

@@ -33,9 +33,7 @@ class RateLimitExceeded(ShardgateError):
 
     def __str__(self) -> str:
         short = [
-            f"{s.name!r} of {s.entity_id!r} on {s.resource!r} has {s.balance}, not {s.requested}"
-            for s in self.statuses
-            if s.exceeded and not s.soft
+            _shortage(status) for status in self.statuses if status.exceeded and not status.soft
         ]
         reasons = "; ".join(short) or "the tokens in stock are spoken for"
         return f"rate limit exceeded: {reasons}; retry in {self.retry_after_seconds:g} s"
@@ -45,6 +43,13 @@ class RateLimitExceeded(ShardgateError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.retry_after_seconds, self.statuses)
+
+
+def _shortage(status: LimitStatus) -> str:
+    has = f"{status.name!r} of {status.entity_id!r} on {status.resource!r} has {status.balance}"
+    if status.balance < status.requested:
+        return f"{has}, not {status.requested}"
+    return f"{has}, but spread over shards of which none has {status.requested}"
 
 
 class RequestTooLarge(ShardgateError):

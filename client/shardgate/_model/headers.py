@@ -41,7 +41,9 @@ def _service_limit(status: LimitStatus) -> str:
 
 
 def _available(status: LimitStatus) -> int:
-    return max(0, status.available)
+    """Tokens that are held back on a bucket's shards are not there to be had."""
+    is_held_back = status.exceeded and status.balance >= status.requested
+    return 0 if is_held_back else max(0, status.available)
 
 
 def _window_seconds(status: LimitStatus) -> int:

@@ -42,7 +42,7 @@ _REQUIRED_ATTRIBUTES: Final = frozenset(
 )
 _STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:")
 _WRITERS: Final = frozenset(Writer)
-_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "bz", "hc", "hu"}
+_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "cu", "bz", "hc", "hu"}
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
@@ -96,7 +96,7 @@ def encode(state: BucketState) -> Item:
 
 def encode_generation(state: BucketState) -> Item:
     """The attributes that each new generation sets outright."""
-    packed, restraints = pack(state), encode_restraints(state)
+    packed, optional = pack(state), encode_optional(state)
     attributes = {
         "shard_count": number(state.shard_count),
         "ps": string(state.stamp),
@@ -105,8 +105,8 @@ def encode_generation(state: BucketState) -> Item:
         "vu": number(state.valid_until_ms),
         "wt": number(state.wcu_since_ms),
         "ru": {"M": {}},
-        "rm": number(slot_room(state, packed, len(restraints))),
-        **restraints,
+        "rm": number(slot_room(state, packed, len(optional))),
+        **optional,
     }
     expires_ms = expiry_ms(state)
     if expires_ms < NEVER_MS:
@@ -114,9 +114,9 @@ def encode_generation(state: BucketState) -> Item:
     return attributes
 
 
-def encode_restraints(state: BucketState) -> Item:
-    """What keeps a bucket from merging. Most shards have none of it."""
-    numbers = {"bz": state.busy_ms}
+def encode_optional(state: BucketState) -> Item:
+    """The attributes that bear on merging. Most shards have none of it."""
+    numbers = {"bz": state.busy_ms, "cu": state.claimed_until_ms}
     if state.hold.until_ms:
         numbers |= {"hc": state.hold.shard_count, "hu": state.hold.until_ms}
     return {attribute: number(value) for attribute, value in numbers.items() if value}
@@ -174,6 +174,7 @@ def _decode(item: Item) -> BucketState:
         split_ms=split_ms,
         split_off=None if split_off is None else dict(zip(limits, split_off, strict=True)),
         held=bool(held),
+        claimed_until_ms=int(item["cu"]["N"]) if "cu" in item else 0,
         busy_ms=int(item["bz"]["N"]) if "bz" in item else 0,
         hold=Hold(int(item["hc"]["N"]), int(item["hu"]["N"])) if "hu" in item else NO_HOLD,
         write_units=write_units(item, others),

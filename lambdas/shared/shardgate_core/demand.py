@@ -39,6 +39,11 @@ def units_per_second_between(earlier: BucketState, later: BucketState, elapsed_m
     return _rate(earlier.wcu - later.wcu + later.wcu_per_second * was_renewed - 1, elapsed_ms)
 
 
+def units_per_second_lately(state: BucketState, now_ms: int) -> float:
+    """A rough guess, of one a second at most, from how long ago the shard was last debited."""
+    return _rate(state.write_units, now_ms - state.used_ms) if _units_spent(state) > 0 else 0
+
+
 def explains_throttle(state: BucketState, rate: float) -> bool:
     return rate >= min(state.wcu_per_second * _OWN_THROTTLE, _OWN_THROTTLE_UNITS_PER_SECOND)
 

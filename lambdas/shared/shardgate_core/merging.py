@@ -4,7 +4,8 @@ Debits do not advance the generation, so the shards are closed first. One transa
 exactly as it was seen, moves tokens and usage to the shards that stay, and gives them a new family.
 Each of the others becomes a tombstone, which keeps a delayed create from bringing it back.
 
-A merge that stops halfway leaves shards closed, and the next request to meet one opens them all.
+Closing a shard also claims it for a moment. Whoever claims shard 0 does the merge, and requests
+wait for that. If it stops halfway, the first to run out of patience opens the shards again.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -20,6 +21,7 @@ from .table import Table
 
 # Of limits and usage counters together: more would not fit in one shard's expression.
 MOST_NAMES_IN_A_MERGE: Final = 200
+_CLAIM_MS: Final = 5000  # longer than clocks differ
 
 # From the shards and the time, the count to merge to.
 ChooseCount = Callable[[Collection[BucketState], int], int]
@@ -34,20 +36,32 @@ def merge(
     choose_count: ChooseCount,
     commit: Commit | None = None,
 ) -> Flow[int | None]:
-    """The new count. None if no merge is called for, or if `sizing` cannot bring one about."""
+    """The new count. None if no merge is called for, or if `sizing` cannot bring one about.
+
+    Only an administrator, who brings a `commit`, takes over a merge that another has begun.
+    """
     known: Family = {}
+    own_claim_ms = None
     while family := (yield from shards.read_family(table, root.key, root.shard_count, known)):
         now_ms, states = table.env.now_ms(), [family[shard] for shard in sorted(family)]
         root, count = states[0], choose_count(states, now_ms)
-        is_behind = any(has_newer_level(state.stamp, than=sizing.stamp) for state in states)
-        if count >= root.shard_count or is_behind or has_too_many_names(states):
+        is_own = root.held and root.claimed_until_ms == own_claim_ms
+        if count >= root.shard_count or (root.is_claimed(now_ms) and not (is_own or commit)):
+            break
+        if any(has_newer_level(state.stamp, than=sizing.stamp) for state in states):
             break
         advanced = [transitions.advance(state, sizing, now_ms) for state in states]
-        merged = moves.merge(advanced, count)
+        merged = None if has_too_many_names(states) else moves.merge(advanced, count)
         if merged is None:
             break
+        closed = [s._replace(held=True, claimed_until_ms=now_ms + _CLAIM_MS) for s in advanced]
+        if not is_own:
+            written = yield from shards.store(table, root, closed[0])
+            own_claim_ms = closed[0].claimed_until_ms if written.applied else None
+            known = family | {0: written.state} if written.state else {}
+            continue
         if not all(map(_is_closed, states)):
-            known = yield from _close(table, states, advanced)
+            known = yield from _close(table, states, closed)
             continue
         actions = [
             ("Update", writes.rewrite(old, new, NO_DELTA, shards.new_write_id(table)).params)
@@ -65,20 +79,21 @@ def has_too_many_names(states: Collection[BucketState]) -> bool:
 
 
 def _is_closed(state: BucketState) -> bool:
-    return state.is_stored and state.held and state.split_off is None
+    is_claimed = state.held and state.claimed_until_ms > 0
+    return is_claimed and state.is_stored and state.split_off is None
 
 
 def _close(
-    table: Table, states: Sequence[BucketState], advanced: Sequence[BucketState]
+    table: Table, states: Sequence[BucketState], closed: Sequence[BucketState]
 ) -> Flow[Family]:
     """Returns the latest image of each shard that still has one."""
 
     def close(state: BucketState, after: BucketState) -> Flow[BucketState | None]:
         if _is_closed(state):
             return state
-        return (yield from shards.store(table, state, after._replace(held=True))).state
+        return (yield from shards.store(table, state, after)).state
 
-    images = yield from run_all([close(*pair) for pair in zip(states, advanced, strict=True)])
+    images = yield from run_all([close(*pair) for pair in zip(states, closed, strict=True)])
     return {image.shard: image for image in images if image is not None}
 
 

@@ -64,7 +64,9 @@ def merge(states: Sequence[BucketState], count: int) -> list[BucketState] | None
             after = _absorb(state._replace(family=family, split_ms=merged_ms), absorbed, count)
         else:
             after = _tombstone(state._replace(family=families.retired_by(family)))
-        merged.append(after._replace(refilled_ms=merged_ms, usage_hour=usage_hour))
+        merged.append(
+            after._replace(refilled_ms=merged_ms, usage_hour=usage_hour, claimed_until_ms=0)
+        )
     return merged
 
 
@@ -118,7 +120,8 @@ def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
         if min(tokens) < 0 and (is_held or peers[0].limits[name].rule.is_quota):
             for shard, part in _by_share(sum(tokens), peers).items():
                 limits[shard][name] = limits[shard][name]._replace(tokens=part)
-    return [with_limits(state._replace(held=False), limits[state.shard]) for state in states]
+    opened = [state._replace(held=False, claimed_until_ms=0) for state in states]
+    return [with_limits(state, limits[state.shard]) for state in opened]
 
 
 def _in_one_period(states: Sequence[BucketState]) -> list[BucketState]:

@@ -8,7 +8,7 @@ that shard first creates it from the record.
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from . import codec, moves, writes
+from . import codec, families, moves, writes
 from .effects import Flow
 from .errors import ConfigurationError, DamagedShard, ShardgateError
 from .keys import BucketKey, parse_bucket_key
@@ -162,18 +162,20 @@ def store(
     raise_hot: bool = False,
 ) -> Flow[Written]:
     """Write `after`, less `delta`, provided that the item is still of `before`'s generation."""
-    write_id = new_write_id(table)
     if before.is_stored:
         yield from create_child(table, before)
-        write = writes.rewrite(before, after, delta, write_id)
+        write = writes.rewrite(before, after, delta, new_write_id(table))
+        written = yield from send(table, write, raise_hot=raise_hot)
+    elif found := (yield from _occupant(table, before)):
+        written = Written(False, found)
     else:
-        write = writes.create(after, delta, write_id)
-    written = yield from send(table, write, raise_hot=raise_hot)
+        write = writes.create(after, delta, new_write_id(table))
+        written = yield from send(table, write, raise_hot=raise_hot)
     while before.shard and (found := written.state) and found.family != before.family:
         may_replace = yield from _make_way(table, found, before.family)
         if before.is_stored or not may_replace:
             return Written(False, BUCKET_MISSING)
-        written = yield from _replace_tombstone(table, found, after, delta)
+        written = yield from _replace_tombstone(table, found, after, delta, raise_hot)
     return written
 
 
@@ -224,6 +226,13 @@ def locate(table: Table, key: BucketKey, shard: int) -> Flow[BucketState | None]
             return found
 
 
+def _occupant(table: Table, state: BucketState) -> Flow[BucketState | None]:
+    """After a merge a new shard's place is probably taken, and a read spares a busy key a write."""
+    if not families.merges_of(state.family):
+        return None
+    return (yield from read_one(table, state.key, state.shard))
+
+
 def _make_way(table: Table, found: BucketState, family: str) -> Flow[bool]:
     """Of an item that is not of `family`. True if it is a tombstone that `family` may replace.
 
@@ -239,11 +248,13 @@ def _make_way(table: Table, found: BucketState, family: str) -> Flow[bool]:
 
 
 def _replace_tombstone(
-    table: Table, tombstone: BucketState, state: BucketState, delta: Delta
+    table: Table, tombstone: BucketState, state: BucketState, delta: Delta, raise_hot: bool
 ) -> Flow[Written]:
     while tombstone.counters and tombstone.usage_hour >= state.refilled_ms // HOUR_MS:
-        closed = yield from send(table, writes.close_usage_hour(tombstone, new_write_id(table)))
+        write = writes.close_usage_hour(tombstone, new_write_id(table))
+        closed = yield from send(table, write, raise_hot=raise_hot)
         if closed.state is None or closed.state.family != tombstone.family:
             return Written(False, closed.state)
         tombstone = closed.state
-    return (yield from send(table, writes.create(state, delta, new_write_id(table), tombstone)))
+    write = writes.create(state, delta, new_write_id(table), tombstone)
+    return (yield from send(table, write, raise_hot=raise_hot))

@@ -156,6 +156,7 @@ class BucketState(NamedTuple):
     split_ms: int = 0
     split_off: Amounts | None = None  # balances of the newest child, until it is seen to exist
     held: bool = False  # closed until the shards have pooled their debts, or merged
+    claimed_until_ms: int = 0  # by a merge, which others leave to finish until then
     busy_ms: int = 0  # of shard 0: when its writes last called for its shards
     hold: Hold = NO_HOLD  # of shard 0
     write_units: int = 1  # what a write to the item costs; not stored
@@ -215,6 +216,9 @@ class BucketState(NamedTuple):
     @property
     def newest_child(self) -> int:
         return self.shard + self.shard_count // 2
+
+    def is_claimed(self, now_ms: int) -> bool:
+        return self.held and now_ms < self.claimed_until_ms
 
     def share(self, rule: Rule) -> int:
         """This shard's part of the capacity. The lowest shards take the remainder."""

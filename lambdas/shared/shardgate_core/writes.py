@@ -312,7 +312,7 @@ def _set_generation(update: Update, before: BucketState, after: BucketState) -> 
     attributes = codec.encode_generation(after)
     for attribute, value in attributes.items():
         update.set(update.name(attribute), value)
-    for attribute in (TTL_ATTRIBUTE, *codec.encode_restraints(before)):
+    for attribute in (TTL_ATTRIBUTE, *codec.encode_optional(before)):
         if attribute not in attributes:
             update.removes.append(update.name(attribute))
 
@@ -375,7 +375,11 @@ def _less(state: BucketState, delta: Delta) -> BucketState:
 
 def _refund_basis(state: BucketState) -> object:
     """All that `refund` reads from an image and does not check for itself."""
-    return state.family, [
-        (name, state.term(name), state.ceiling(limit), limit.dormant)
-        for name, limit in state.limits.items()
-    ]
+    return (
+        state.family,
+        state.claimed_until_ms,
+        [
+            (name, state.term(name), state.ceiling(limit), limit.dormant)
+            for name, limit in state.limits.items()
+        ],
+    )

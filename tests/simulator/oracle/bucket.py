@@ -172,6 +172,8 @@ class BucketModel:
             elif may_wait_for_one:
                 floors = self._floors(name, epoch, capacity, asked, at_ms)
                 short_shards.update(shard for shard, least in floors.items() if least <= amount)
+                if sum(floors.values()) < amount + len(floors):
+                    return True
             else:
                 floors = self._floors(name, epoch, capacity, asked, pooled_ms)
                 if floors and sum(floors.values()) < amount + len(floors):
