@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from benchmarks import virtual
 from shardgate import ConfigurationError, Limit, RateLimiterUnavailable
+from shardgate._admin import resharding
 from tests.support.wire import DROP, error, lose_reply
 from tests.support.world import steer
 
@@ -342,7 +344,7 @@ def test_the_aggregator_merges_what_clients_leave(stores, monkeypatch, capsys):
     stores.admin.grow_shards("e", "r", 4, hold_seconds=0)
     stores.limiter.acquire("e", "r", {"n": 600, "day": 100})
     stores.clock.advance(86_400)  # only the shard that is used next learns of the new day
-    monkeypatch.setattr("shardgate._bucket.resharding.is_due_to_merge", lambda bucket: False)
+    monkeypatch.setattr("shardgate._bucket.resharding.is_due_to_merge", lambda *_: False)
     stores.limiter.peek("e", "r")
     stores.stream.read()
     steer(monkeypatch, 2)
@@ -359,7 +361,20 @@ def test_the_aggregator_leaves_shards_whose_policy_it_cannot_know(w, monkeypatch
     w.admin.grow_shards("e", "r", 2, hold_seconds=0)
     w.admin.set_limits([Limit.per_day("n", 1000)])
     w.clock.advance(COOLING_SECONDS)
-    monkeypatch.setattr("shardgate._bucket.resharding.is_due_to_merge", lambda bucket: False)
+    monkeypatch.setattr("shardgate._bucket.resharding.is_due_to_merge", lambda *_: False)
     w.new_limiter().acquire("e", "r", ONE)
     w.aggregate()
     assert shard_count(w) == 2
+
+
+@pytest.mark.parametrize(("call_seconds", "count"), [(0.15, 1), (0.28, 8)])
+def test_on_a_slow_table_a_merge_never_costs_a_request_its_answer(monkeypatch, call_seconds, count):
+    world, errors = virtual.World([Limit.per_minute("n", 1000)]), []
+    world.finish(resharding.grow(world.admin, virtual.key_of("e"), 8))
+    monkeypatch.setattr(virtual, "CALL_SECONDS", call_seconds)
+    client, world.now = virtual.Client(world), world.now + COOLING_SECONDS
+    for _ in range(3):
+        client.request("e", ONE, lambda request, error: errors.append(error))
+        world.finish()
+        world.now += 31
+    assert (errors, world.shard_count("e")) == ([None] * 3, count)

@@ -317,7 +317,7 @@ def test_usage_is_exact_through_a_merge_and_new_growth(single, old, aggregator, 
 def test_the_release_s_refund_from_before_a_merge_corrects_usage_but_returns_no_token(single, old):
     old.set_limits(QUOTA)
     single.admin.grow_shards("e", "r", 4)
-    assert old.admitted(1, 20) == 1
+    assert old.admitted(1, 20) == 1  # which takes from every shard
     single.admin.shrink_shards("e", "r")
     old.lease("settle", {"n": 2})
     single.aggregate()

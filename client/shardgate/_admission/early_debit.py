@@ -14,7 +14,7 @@ from shardgate_core.state import Delta
 from shardgate_core.table import Environment
 from shardgate_core.writes import debit_would_pass
 
-from .._bucket import resharding, sampling
+from .._bucket import sampling
 from .._bucket.buckets import Buckets
 from .._bucket.receipts import Receipt, counters_of
 from .._bucket.withdrawals import Cost, Result
@@ -120,6 +120,6 @@ class EarlyDebit:
             self._receipts = [debited.receipt(guess.amounts, link.counter_prefix)]
             yield from sampling.check_estimate(bucket)
             self.cost = Cost(bucket.table.calls, "fast")
-            if resharding.is_due_to_merge(bucket):  # a bucket in light use may take no other path
-                merged_to = yield from resharding.merge(bucket)
-                self.cost = Cost(bucket.table.calls, "slow", shards_merged_to=merged_to)
+            if guess.buckets.is_due_to_merge(link.spec):  # in light use, it may take no other path
+                merged = yield from guess.buckets.merge(link.spec, self._deadline)
+                self.cost = self.cost.plus(merged)

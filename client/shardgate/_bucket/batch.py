@@ -35,7 +35,7 @@ class Batch:
         self._withdrawals = withdrawals
         self._give_back = give_back
         self._route: Route = "local"
-        self._resharded = Cost()  # until a result has told of it
+        self._doubled_to: int | None = None  # until a result has told of it
 
     def serve(self) -> Flow[None]:
         try:
@@ -50,7 +50,6 @@ class Batch:
 
     def _try_shards(self) -> Flow[None]:
         bucket = self._bucket
-        yield from self._merge_if_due()
         tried: set[int] = set()
         while (pending := self._not_known_to_fail()) and len(tried) < self._most_tries():
             avoided = tried | bucket.short_shards(pending[0].amounts)
@@ -76,7 +75,6 @@ class Batch:
                 self._route = "fast" if self._route == "local" else "slow"
                 debited = yield from bucket.debit_blind(target, delta, now_ms)
                 if debited.applied:
-                    yield from self._merge_if_due()  # a process may make no other request
                     return (yield from self._grant(pending, debited))
                 found = debited.state
             case Opening.READ:
@@ -94,7 +92,7 @@ class Batch:
             state = yield from bucket.resolve(shard, found)
             shard = state.shard
             yield from bucket.catch_up([state])
-            if not (pending := self._pending()) or (yield from self._merge_if_due()):
+            if not (pending := self._pending()):
                 return
             now_ms, policy = bucket.now_ms(), bucket.spec.policy
             advanced = bucket.advance(state, now_ms)
@@ -113,7 +111,7 @@ class Batch:
                 case Step.GROW:
                     may_grow, typical = False, typical_of(pending)
                     if count := (yield from resharding.grow_exhausted(bucket, state, typical)):
-                        self._resharded = Cost(shards_doubled_to=count)
+                        self._doubled_to = count
                         shard, found = count // 2, BUCKET_MISSING
                 case Step.DEBIT:
                     delta = delta_of(chosen)
@@ -175,17 +173,9 @@ class Batch:
             return
         with suppress(HotKey):
             if count := (yield from resharding.grow_throttled(bucket, shard, typical_of(pending))):
-                self._resharded = Cost(shards_doubled_to=count)
+                self._doubled_to = count
         if bucket.view.count == count_before:
             yield from bucket.table.back_off()
-
-    def _merge_if_due(self) -> Flow[bool]:
-        """True if it was, so that any image may now be out of date."""
-        if not resharding.is_due_to_merge(self._bucket):
-            return False
-        self._route = "slow"
-        self._resharded = Cost(shards_merged_to=(yield from resharding.merge(self._bucket)))
-        return True
 
     def _pending(self) -> list[Withdrawal]:
         pending = [
@@ -217,8 +207,8 @@ class Batch:
         receipts: Sequence[Receipt] = (),
         failure: Refusal | Exception | None = None,
     ) -> None:
-        cost = self._resharded._replace(calls=self._bucket.table.calls, route=self._route)
-        self._resharded = Cost()
+        cost = Cost(self._bucket.table.calls, self._route, self._doubled_to)
+        self._doubled_to = None
         withdrawal.done.set(Result([*withdrawal.kept, *receipts], failure, cost))
 
 

@@ -18,12 +18,13 @@ from shardgate_core.table import Environment, Table
 from .._model.settings import Settings
 from .._policy.cache import PolicyLoader
 from .._policy.spec import BucketSpec
+from . import resharding
 from .batch import Batch
 from .bucket import Bucket
 from .receipts import Receipt
 from .refund import Refunded, refund
 from .repository import Repository
-from .withdrawals import Result, Withdrawal
+from .withdrawals import Cost, Result, Withdrawal
 
 logger = logging.getLogger("shardgate")
 
@@ -44,10 +45,11 @@ class Buckets:
         self._loader = loader
         self._withdrawal_lanes: dict[BucketSpec, list[Withdrawal]] = {}
         self._refund_lanes: dict[BucketKey, list[_Refund]] = {}
+        self._merges = 0  # under way
 
     @property
     def is_idle(self) -> bool:
-        return not (self._withdrawal_lanes or self._refund_lanes)
+        return not (self._withdrawal_lanes or self._refund_lanes or self._merges)
 
     def new_deadline(self) -> float:
         return self._env.monotonic() + self._settings.budget_seconds
@@ -63,10 +65,29 @@ class Buckets:
         self._withdrawal_lanes[spec].append(withdrawal)
         yield Wait(withdrawal.done, withdrawal.deadline + _GRACE_SECONDS)
         if withdrawal.done.is_set:
-            return withdrawal.done.value
+            result: Result = withdrawal.done.value
+            if not isinstance(result.failure, Exception) and self.is_due_to_merge(spec):
+                merged = yield from self.merge(spec, withdrawal.deadline)
+                return result._replace(cost=result.cost.plus(merged))
+            return result
         withdrawal.is_abandoned = True
         late = RateLimiterUnavailable(f"no answer in time for {spec.key.entity_id!r}")
         return Result(withdrawal.kept, late)
+
+    def is_due_to_merge(self, spec: BucketSpec) -> bool:
+        return resharding.is_due_to_merge(self.repository.peek(spec), spec, self._env.now_ms())
+
+    def merge(self, spec: BucketSpec, deadline: float) -> Flow[Cost]:
+        """Begin one, for a request that has its answer, and wait for half of the time that is left.
+
+        Its process may make no other request, or be frozen once this one returns.
+        """
+        bucket, done = self.open(spec, self.new_deadline()), Signal[int | None]()
+        bucket.view.pace.note_merge(self._env.now_ms())
+        self._merges += 1
+        yield Spawn(self._merge(bucket, done))
+        yield Wait(done, (self._env.monotonic() + deadline) / 2)
+        return Cost(bucket.table.calls, "slow", None, done.value if done.is_set else None)
 
     def refund(self, spec: BucketSpec, receipts: Sequence[Receipt]) -> Flow[Signal[Refunded]]:
         """Begin one. It has a `timeout` of its own, however long anyone waits for the signal."""
@@ -84,6 +105,12 @@ class Buckets:
         if any(any(receipt.amounts.values()) for receipt in receipts):
             done = yield from self.refund(spec, receipts)
             yield Wait(done, deadline or self.new_deadline())
+
+    def _merge(self, bucket: Bucket, done: Signal[int | None]) -> Flow[None]:
+        try:
+            done.set((yield from resharding.merge(bucket)))
+        finally:
+            self._merges -= 1
 
     def _serve_withdrawals(self, spec: BucketSpec) -> Flow[None]:
         try:

@@ -1,16 +1,20 @@
 """A request's part in growing and merging its bucket. Each flow returns the count that it set."""
 
 import logging
+from typing import Final
 
 from shardgate_core import demand, growing, merging, shards
 from shardgate_core.effects import Flow
 from shardgate_core.errors import ShardgateError
 from shardgate_core.state import Amounts, BucketState
-from shardgate_core.table import Table
 
+from .._policy.spec import BucketSpec
 from .bucket import Bucket
+from .cache import View
 
 logger = logging.getLogger("shardgate")
+
+_SLOWEST_CALL: Final = 1 / 10  # of `timeout`
 
 
 def grow_exhausted(bucket: Bucket, hot: BucketState, typical: Amounts) -> Flow[int | None]:
@@ -40,31 +44,28 @@ def grow_throttled(bucket: Bucket, shard: int, typical: Amounts) -> Flow[int | N
     return (yield from _grow(bucket, root, drawn_from, 2 * drawn_from))
 
 
-def is_due_to_merge(bucket: Bucket) -> bool:
+def is_due_to_merge(view: View, spec: BucketSpec, now_ms: int) -> bool:
     """By the last image of shard 0, however old: that only prompts a read."""
-    view, now_ms = bucket.view, bucket.now_ms()
-    if view.count == 1 or bucket.spec.policy.disabled or not view.pace.may_merge(now_ms):
+    if view.count == 1 or spec.policy.disabled or not view.pace.may_merge(now_ms):
         return False
     return 0 in view.last and demand.has_cooled(view.last[0], now_ms)
 
 
 def merge(bucket: Bucket) -> Flow[int | None]:
-    """It has half of the time that is left, and the request goes on whatever becomes of it."""
-    env, key = bucket.table.env, bucket.spec.key
-    table = Table(env, (env.monotonic() + bucket.table.deadline) / 2)
-    bucket.view.pace.note_merge(env.now_ms())
-    count = None
+    """A failure is left for a later request to try again."""
+    table, key = bucket.table, bucket.spec.key
+    count, asked = None, table.env.monotonic()
     try:
-        root = yield from shards.read_one(table, key, 0)
-        now_ms = env.now_ms()
-        if root is not None and demand.has_cooled(root, now_ms) and not root.is_claimed(now_ms):
+        root, now_ms = (yield from bucket.read(0)), bucket.now_ms()
+        # Other requests wait while the shards are closed, which takes several calls.
+        is_slow = table.env.monotonic() - asked > bucket.settings.timeout * _SLOWEST_CALL
+        if root and demand.has_cooled(root, now_ms) and not (is_slow or root.is_claimed(now_ms)):
             sizing = bucket.spec.policy.sizing
             count = yield from merging.merge(table, root, sizing, demand.count_when_cool)
-            root = yield from shards.read_one(table, key, 0)
+            root = yield from bucket.read(0)
         bucket.note(root or bucket.unused())
     except ShardgateError as error:
         logger.debug("left a merge of %r for later: %s", key, error)
-    bucket.table.calls += table.calls
     return count
 
 

@@ -100,14 +100,19 @@ def grow_shards(
     context: typer.Context,
     entity_id: EntityId,
     resource: Resource,
-    count: Annotated[int, typer.Argument(help="2, 4, 8, 16 or 32.")],
+    count: Annotated[int, typer.Argument(help="2, 4, 8, 16 or 32; or 1, to end a hold.")],
     hold_seconds: Annotated[
-        int, typer.Option(min=0, help="Keep that many for this long. Replaces any earlier hold.")
+        int,
+        typer.Option(
+            min=0, max=316_224_000, help="Keep that many for this long. Replaces any hold."
+        ),
     ] = 86_400,
     yes: Yes = False,
 ) -> None:
     """Spread a bucket over more shards ahead of a load. After the hold, they merge when cool."""
     options, scope = options_of(context), output.scope_name(entity_id, resource)
+    if not options.admin.explain(entity_id, resource).limits:
+        _note_if_unused(options, entity_id, resource)
     hold = f"and hold them for {output.count(hold_seconds, 'second')}"
     options.confirm(
         f"Spread {scope} over {count} shards, {hold if hold_seconds else 'with no hold'}", yes
