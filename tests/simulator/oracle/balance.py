@@ -120,8 +120,10 @@ class Balance:
         if debit:
             self._debits.append((now_ms, debit))
         self._refilled_ms = new.refilled_ms
-        # What the item shows can always be spent.
-        least = max(least, limit.tokens + (new.split_off[name] if write.was_split else 0))
+        # What the item shows can be spent. But a refund may lift it above what a rate would hold
+        # had the debit never been made, and only a rewrite lets that go on accruing.
+        if spec.quota_ms or write.is_rewrite:
+            least = max(least, limit.tokens + (new.split_off[name] if write.was_split else 0))
         self.marks.append(Mark(now_ms, least, spec, count, new.epoch, until_ms))
 
     def split(self, write):
