@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from shardgate import ConfigurationError
+from shardgate import ConfigurationError, Limit
 from tests.compatibility.release import TODAY, environment_of
 from tests.support.wire import error
 from tests.support.world import in_threads
@@ -256,7 +256,7 @@ def test_both_leave_an_item_with_an_essential_field_alone(single, fleet, kind):
     fleet[0].set_limits(QUOTA)
     assert fleet[0].admitted(1) == 1
     (item,) = single.items(kind)
-    marked = {**item, "v": {"N": "2"}, "essential": {"SS": ["plan"]}}
+    marked = {**item, "v": {"N": "2"}, "essential": {"SS": ["region"]}}
     single.dynamodb.put_item(TableName=single.table, Item=marked)
     single.clock.advance(60)
     for member in fleet:
@@ -340,3 +340,17 @@ def test_the_release_s_writes_keep_a_hold(single, old):
     assert drain([old]) == 24
     single.clock.advance(3600)
     assert (single.admitted(1, {"n": 1}), single.admin.status("e", "r").shard_count) == (1, 2)
+
+
+def test_the_release_says_to_upgrade_only_for_an_entity_that_is_on_a_plan(single, old):
+    old.set_limits(QUOTA)
+    single.admin.set_plan("free", [Limit.quota("n", 3, reset="day")])
+    assert "StoredLimits" in old.admin("list_limits")
+    single.admin.assign_plan("e", "free")
+    assert single.admitted(5, {"n": 1}) == 3
+    aggregate(old, single)
+    assert old.admitted(1, entity="other") == 1
+    with pytest.raises(Raised, match="upgrade shardgate"):
+        old.admitted(1)
+    single.admin.assign_plan("e", None)
+    assert drain([old]) == 21

@@ -108,7 +108,7 @@ def test_recent_use_leaves_room_for_them_in_one_write_unit(single):
 
 SCHEDULED = RATE.during("sat,sun", 5)
 # The last two are also the names of a document's fields in memory.
-DOCUMENT_FIELDS = {"plan": "pro", "grace": 0, "revision": "x", "unknown": [1]}
+DOCUMENT_FIELDS = {"region": "eu", "grace": 0, "revision": "x", "unknown": [1]}
 
 
 @pytest.fixture
@@ -178,12 +178,12 @@ def test_setting_the_same_limits_again_writes_nothing(policy):
     assert policy.items("POLICY") == before
 
 
-UPGRADE = r"essential fields .*\('credits', 'plan'\): upgrade shardgate"
+UPGRADE = r"essential fields .*\('credits', 'region'\): upgrade shardgate"
 
 
 def mark_essential(world, kind, version):
     (item,) = (item for item in world.items(kind) if item["SK"]["S"] != "#RETENTION")
-    put(world, {**item, "v": {"N": str(version)}, "essential": {"SS": ["plan", "credits"]}})
+    put(world, {**item, "v": {"N": str(version)}, "essential": {"SS": ["region", "credits"]}})
 
 
 def all_but_buckets(world):

@@ -161,3 +161,59 @@ def test_calls_grow_in_step_with_entities(single, apply):
 
     few = calls("a", 4)
     assert calls("b", 40) <= few + 36 * 5 + 2
+
+
+PLANS = """
+plans:
+  free:
+  pro:
+    limits: {rpm: 5/minute}
+    resources: {"*": {tokens: 1k/month}}
+"""
+
+
+@pytest.mark.parametrize("prune", [False, True])
+def test_a_file_of_plans_alone_leaves_the_application_s_entities(single, apply, prune):
+    admin = single.admin
+    assert apply(PLANS) == 3
+    admin.create_entity("org")
+    admin.create_entity("acme", "org")
+    admin.assign_plan("acme", "pro")
+    admin.set_limits([Limit.per_minute("tpm", 7)], "acme")
+    assert apply(PLANS.replace("5/minute", "2/minute"), prune=prune) == writes(single) == 1
+    assert admin.get_entity("acme") == Entity("acme", "org")
+    assert [x.limit.amount for x in admin.explain("acme", "r").limits] == [2, 7, 1000]
+
+
+def test_pruning_deletes_only_the_plans_that_nobody_is_on(single, apply):
+    apply(PLANS + "entities: {a: {plan: pro}, b: {plan: free}, c: {plan: pro}}")
+    assert apply("plans: {}", prune=True) == 0
+    assert apply("plans: {free: }\nentities: {a: {plan: free}, b: }", prune=True) == 4
+    assert [single.admin.explain(e, "r").plan for e in "abc"] == ["free", None, None]
+    assert single.admin.list_plans() == {"free": {}}
+
+
+def test_plans_and_their_entities_are_exported(single, apply):
+    apply(PLANS + "entities: {a: {plan: pro}}")
+    single.admin.assign_plan("never created", "free")
+    exported = export(single.admin)
+    assert exported["entities"] == {"a": {"plan": "pro"}, "never created": {"plan": "free"}}
+    assert apply(to_yaml(exported, "utf-8"), prune=True) == 0
+
+
+@pytest.mark.parametrize("owner", ["plan", "entity"])
+def test_a_17th_limit_through_a_plan_stops_it_before_any_write(single, apply, owner):
+    def many(prefix):
+        return {f"{prefix}{number}": "1/s" for number in range(9)}
+
+    file = {"plans": {"pro": {"limits": many("a")}}, "defaults": many("b")}
+    if owner == "entity":
+        file["entities"] = {"e": {"plan": "pro", "limits": file.pop("defaults")}}
+    with pytest.raises(ValueError, match=f"at most 16 .*{owner} '"):
+        apply(file)
+    assert writes(single) == 0
+
+
+def test_a_plan_that_the_file_lacks_is_named(apply):
+    with pytest.raises(ValueError, match=r":7: 'por' is not listed under 'plans'.*'pro'"):
+        apply(PLANS + "entities: {a: {plan: por}}")

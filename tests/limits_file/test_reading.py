@@ -28,7 +28,7 @@ def read(tmp_path):
 
 
 def test_a_tier_is_merged_under_an_entitys_own_limits(read):
-    levels, entities = read(EXAMPLES[0])
+    levels, entities = read(EXAMPLES[0].replace("plans:", "tiers:").replace("plan:", "tier:"))
     assert levels[Scope("acme")] == [Limit.per_minute("rpm", 1000)]
     assert levels[Scope("acme", "llm")] == [Limit.quota("tokens", 20_000_000, reset="month")]
     assert levels[Scope("acme", "*")] == [

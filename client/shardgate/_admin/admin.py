@@ -24,15 +24,26 @@ from .._model.validation import (
     check_flag,
     check_limit_name,
     check_number,
+    check_plan_name,
     check_resource,
     check_text,
     suggestion,
 )
-from .._policy.documents import Level, Scope
+from .._policy.documents import Level, Scope, Subject
 from .._runtime.connection import Connection, TransportName
 from .._runtime.interface import Backend, NoAnswer, Runtime
 from .._runtime.process import PerProcess
-from . import audit, buckets, entities, policies, resharding, stored_limits, table_setup, usage
+from . import (
+    audit,
+    buckets,
+    entities,
+    plans,
+    policies,
+    resharding,
+    stored_limits,
+    table_setup,
+    usage,
+)
 from .audit import AuditEntry
 from .context import AdminContext
 from .entities import Entity
@@ -110,6 +121,39 @@ class Admin:
     ) -> list[StoredLimits]:
         """Every level that has limits or a switch on, optionally of one entity or resource."""
         return self._run(policies.list_limits, _scope(entity_id, resource))
+
+    def set_plan(
+        self,
+        name: str,
+        limits: Iterable[Limit],
+        resource: str | None = None,
+        *,
+        merge: bool = False,
+    ) -> None:
+        """Store a plan's limits for each resource, or for one, as `set_limits` does a level's.
+
+        They rank above the resource's and below an entity's own. It is one write, whoever is on it.
+        """
+        edit = stored_limits.setting(check_limits(limits), merge=check_flag("merge", merge))
+        self._run(plans.set_level, check_plan_name(name), _scope(None, resource).resource, edit)
+
+    def get_plan(self, name: str, resource: str | None = None) -> list[Limit]:
+        """The limits that `set_plan` stored with the same arguments."""
+        plan = self._run(AdminContext.document, Subject("plan", check_plan_name(name)))
+        return list(plan.level(_scope(None, resource).level_key).limits)
+
+    def list_plans(self) -> dict[str, dict[str | None, list[Limit]]]:
+        """Each plan's limits by resource, with None for those on each resource."""
+        return self._run(plans.list_all)
+
+    def delete_plan(self, name: str) -> None:
+        """Delete a plan that no entity is on."""
+        self._run(plans.delete, check_plan_name(name))
+
+    def assign_plan(self, entity_id: str, plan: str | None) -> None:
+        """Put an entity on a plan, in place of any other, or on none. Its children are not."""
+        name = None if plan is None else check_plan_name(plan)
+        self._run(plans.assign, check_entity_id(entity_id), name)
 
     def explain(self, entity_id: str, resource: str) -> Explanation:
         """Each limit that an acquire would meet, and the level that it comes from."""
@@ -280,13 +324,28 @@ class Admin:
             raise RateLimiterUnavailable(str(error)) from None
 
 
-def store_planned_limits(
-    admin: Admin, scope: Scope, limits: Collection[Limit], *, merge: bool
-) -> None:
-    """For a limits file, whose plan has counted the limits of each bucket as they will end up."""
-    action = "set_limits" if limits else "delete_limits"
-    change = partial(stored_limits.change, is_planned=True)
-    admin._run(change, action, scope, stored_limits.setting(limits, merge=merge))
+class PlannedChanges:
+    """For a limits file, which has counted the limits of each bucket as they will end up."""
+
+    def __init__(self, admin: Admin) -> None:
+        self._run = admin._run
+
+    def assignments(self) -> dict[str, str]:
+        return self._run(policies.assignments)
+
+    def set_limits(self, scope: Scope, limits: Collection[Limit], *, merge: bool) -> None:
+        action = "set_limits" if limits else "delete_limits"
+        change = partial(stored_limits.change, is_planned=True)
+        self._run(change, action, scope, stored_limits.setting(limits, merge=merge))
+
+    def set_plan(
+        self, name: str, resource: str | None, limits: Collection[Limit], *, merge: bool
+    ) -> None:
+        change = partial(plans.set_level, is_planned=True)
+        self._run(change, name, resource, stored_limits.setting(limits, merge=merge))
+
+    def assign_plan(self, entity_id: str, plan: str | None) -> None:
+        self._run(partial(plans.assign, is_planned=True), entity_id, plan)
 
 
 def _shard_count(count: int) -> int:

@@ -12,7 +12,8 @@ from shardgate_core.errors import ConfigurationError, DamagedShard
 from shardgate_core.keys import BucketKey, Item, Kind, item_key, partition
 from shardgate_core.schema import FORMAT_VERSION
 from shardgate_core.shards import Family
-from shardgate_core.state import NO_DELTA, Amounts, BucketState, Rule, make_stamp, stamp_versions
+from shardgate_core.stamps import make_stamp, stamp_versions
+from shardgate_core.state import NO_DELTA, Amounts, BucketState, Rule
 from shardgate_core.table import Table
 
 from .._bucket.inspection import status_of
@@ -20,8 +21,8 @@ from .._model.settings import DEFAULT_WCU_PER_SECOND
 from .._model.status import Status
 from .._model.validation import from_milli, suggestion
 from .._policy.chain import Chain
-from .._policy.documents import Level, Scope, read_documents
-from .._policy.spec import BucketSpec, spec_for, subjects_of
+from .._policy.documents import Level, Scope
+from .._policy.spec import BucketSpec, read_policy, spec_for
 from . import audit, policies, shard_items
 from .context import AdminContext, for_each
 
@@ -106,7 +107,7 @@ def top_up(
     while not (
         earlier := (yield from table.get([item_key(receipt["PK"]["S"], receipt["SK"]["S"])]))
     ):
-        found = yield from read_documents(table, context.namespace, subjects_of(key))
+        found = yield from read_policy(table, key)
         document, actions = found[scope.subject], [audit.put_new(receipt)]
         if not (level := document.level(scope.level_key)).topped_up:
             flagged = level._replace(topped_up=True)

@@ -11,7 +11,7 @@ from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
 
 from .._policy.documents import EVERY_RESOURCE, MAX_DEPTH, Document, Level, Scope, Subject
-from . import audit, family, policies, shard_items
+from . import audit, family, plans, policies, shard_items
 from .context import AdminContext
 
 
@@ -46,7 +46,7 @@ def children(context: AdminContext, parent_id: str) -> Flow[list[Entity]]:
 def create(context: AdminContext, entity: Entity) -> Flow[Entity]:
     table = context.table()
     while True:
-        pinned = yield from family.pin(context, entity.entity_id)
+        pinned = yield from family.pin(context, Subject("entity", entity.entity_id))
         existing = entity_of(pinned.document)
         if existing == entity:
             return entity
@@ -65,7 +65,7 @@ def move(
 ) -> Flow[Entity]:
     table = context.table()
     while True:
-        pinned = yield from family.pin(context, entity_id)
+        pinned = yield from family.pin(context, Subject("entity", entity_id))
         document = _existing(pinned.document, "entity")
         entity = Entity(entity_id, parent_id, document.cascade if cascade is None else cascade)
         if entity == entity_of(document):
@@ -80,7 +80,7 @@ def delete(context: AdminContext, entity_id: str) -> Flow[None]:
     """Safe to repeat, which finishes a deletion that was cut short."""
     table = context.table()
     while True:
-        pinned = yield from family.pin(context, entity_id)
+        pinned = yield from family.pin(context, Subject("entity", entity_id))
         if found := (yield from children(context, entity_id)):
             raise ConfigurationError(
                 f"entity {entity_id!r} has {len(found)} children, such as {found[0].entity_id!r}: "
@@ -95,8 +95,10 @@ def delete(context: AdminContext, entity_id: str) -> Flow[None]:
         entity = entity_of(document)
         levels = {key: policies.describe(level) for key, level in document.levels.items()}
         before = {**(asdict(entity) if entity else {}), "levels": levels}
+        before |= {"plan": document.plan} if document.plan else {}
         change = audit.Audited("delete_entity", Scope(entity_id), before, None)
         actions = [pinned.replace(context, emptied, 1), *family.relink(context, document, emptied)]
+        actions += plans.relink(context, document, emptied)
         if (yield from audit.commit(context, table, change, actions)):
             break
     stored = yield from shard_items.read_all(context, Scope(entity_id))

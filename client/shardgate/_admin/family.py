@@ -25,7 +25,7 @@ from .context import AdminContext, for_each
 
 
 class Pinned(NamedTuple):
-    """An entity as it was stored before anything below it was read."""
+    """An entity or a plan, as it was stored before anything below it was read."""
 
     document: Document
     item: Item
@@ -42,8 +42,7 @@ class Pinned(NamedTuple):
         return kind, params
 
 
-def pin(context: AdminContext, entity_id: str) -> Flow[Pinned]:
-    subject = Subject("entity", entity_id)
+def pin(context: AdminContext, subject: Subject) -> Flow[Pinned]:
     items = yield from context.table().get([subject.item_key(context.namespace)])
     return Pinned(documents.decode(items[0]), items[0]) if items else Pinned(Document(subject), {})
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final, Literal
+from typing import Any
 
 from shardgate_core.codec import number
 from shardgate_core.effects import Flow
@@ -13,11 +13,9 @@ from .._model.limit import Limit, limit_to_json
 from .._policy import documents
 from .._policy.chain import Chain, ChainKey, missing_subjects
 from .._policy.documents import Document, Level, Scope, Subject
+from .._policy.spec import LevelName
 from . import audit
 from .context import AdminContext
-
-LevelName = Literal["system", "resource", "entity", "entity_resource"]
-_LEVEL_NAMES: Final[tuple[LevelName, ...]] = ("system", "resource", "entity", "entity_resource")
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,14 @@ class ExplainedLimit:
     limit: Limit
     level: LevelName
     bypassed: bool
+    plan: str | None = None  # that it comes from, if it does
 
 
 @dataclass(frozen=True)
 class Explanation:
     limits: tuple[ExplainedLimit, ...]
     disabled: bool
+    plan: str | None = None  # the entity's own
 
 
 def unchanged(document: Document) -> Item:
@@ -69,7 +69,8 @@ def with_level(document: Document, key: str, level: Level) -> Document:
 
 
 def levels_of(document: Document) -> dict[Scope, Level]:
-    entity_id = document.subject.name if document.subject.kind == "entity" else None
+    """A plan's are given as an entity's of that name, as they take that place in a bucket."""
+    entity_id = document.subject.name if document.subject.kind in ("entity", "plan") else None
     return {Scope(entity_id, key or None): level for key, level in document.levels.items()}
 
 
@@ -110,10 +111,25 @@ def change_level(
 
 
 def all_documents(context: AdminContext) -> Flow[list[Document]]:
-    index_keys = context.spread_keys(Kind.CATALOG)
+    """All but the plans."""
+    return _in_catalog(context, context.spread_keys(Kind.CATALOG))
+
+
+def all_plans(context: AdminContext) -> Flow[dict[str, Document]]:
+    found = yield from _in_catalog(context, [documents.plans_index_key(context.namespace)])
+    return {plan.subject.name: plan for plan in found if plan.is_plan}
+
+
+def _in_catalog(context: AdminContext, index_keys: list[str]) -> Flow[list[Document]]:
     keys = yield from context.index_keys(BY_RESOURCE_INDEX, index_keys, ("=", POLICY_SORT_KEY))
     found = [documents.decode(item) for item in (yield from context.get(keys))]
     return sorted(found, key=lambda document: document.subject)
+
+
+def assignments(context: AdminContext) -> Flow[dict[str, str]]:
+    """Each entity's plan, if it has one."""
+    found = yield from all_documents(context)
+    return {document.subject.name: document.plan for document in found if document.plan}
 
 
 def list_limits(context: AdminContext, only: Scope) -> Flow[list[StoredLimits]]:
@@ -147,9 +163,10 @@ def read_chains(context: AdminContext, keys: list[BucketKey]) -> Flow[dict[Bucke
 
 def explain(context: AdminContext, key: BucketKey) -> Flow[Explanation]:
     chain = (yield from read_chains(context, [key]))[key]
-    limits = [
-        ExplainedLimit(*key[1:], limit, _LEVEL_NAMES[policy.ranks[name]], policy.bypass)
-        for key, policy, _ in (link.spec for link in chain.links)
-        for name, limit in sorted(policy.limits.items())
-    ]
-    return Explanation(tuple(limits), chain.disabled is not None)
+    limits = []
+    for bucket, policy, _ in (link.spec for link in chain.links):
+        for name, limit in sorted(policy.limits.items()):
+            level = policy.sources[name]
+            plan = policy.plan if level.startswith("plan") else None
+            limits.append(ExplainedLimit(*bucket[1:], limit, level, policy.bypass, plan))
+    return Explanation(tuple(limits), chain.disabled is not None, chain.links[0].spec.policy.plan)

@@ -9,8 +9,8 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.state import NO_DELTA, NO_HOLD, BucketState, Hold
 from shardgate_core.table import Table
 
-from .._policy.documents import Scope, read_documents
-from .._policy.spec import BucketSpec, spec_for, subjects_of
+from .._policy.documents import Scope
+from .._policy.spec import BucketSpec, read_policy, spec_for
 from . import audit
 from .buckets import stored_root
 from .context import AdminContext
@@ -18,7 +18,7 @@ from .context import AdminContext
 
 def grow(context: AdminContext, key: BucketKey, count: int, hold_ms: int = 0) -> Flow[None]:
     table = context.table()
-    spec = yield from _read_spec(context, table, key)
+    spec = yield from _read_spec(table, key)
     hold = Hold(count, table.env.now_ms() + hold_ms) if hold_ms and count > 1 else NO_HOLD
     while (root := (yield from stored_root(table, spec))).shard_count < count or root.hold != hold:
         change = moves.split if root.shard_count < count else transitions.refill
@@ -35,7 +35,7 @@ def shrink(context: AdminContext, key: BucketKey, count: int) -> Flow[None]:
         return _commit(context, table, "shrink_shards", actions, old, new)
 
     while (root := (yield from shards.read_one(table, key, 0))) and root.shard_count > count:
-        sizing = (yield from _read_spec(context, table, key)).sizing_as_stored(root)
+        sizing = (yield from _read_spec(table, key)).sizing_as_stored(root)
         if (yield from merging.merge(table, root, sizing, lambda *_: count, commit)):
             return
         if merging.has_too_many_names((yield from shards.read_family(table, key)).values()):
@@ -46,8 +46,8 @@ def shrink(context: AdminContext, key: BucketKey, count: int) -> Flow[None]:
         yield from table.back_off()  # for the policy, or the end of a period, to reach every shard
 
 
-def _read_spec(context: AdminContext, table: Table, key: BucketKey) -> Flow[BucketSpec]:
-    return spec_for(key, (yield from read_documents(table, context.namespace, subjects_of(key))))
+def _read_spec(table: Table, key: BucketKey) -> Flow[BucketSpec]:
+    return spec_for(key, (yield from read_policy(table, key)))
 
 
 def _commit(

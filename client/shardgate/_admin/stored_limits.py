@@ -38,14 +38,17 @@ def deleting(names: Collection[str] | None) -> Edit:
     return lambda stored: [] if names is None else [stored[n] for n in stored if n not in names]
 
 
+def edited(limits: Iterable[Limit], edit: Edit) -> tuple[Limit, ...]:
+    return tuple(sorted(edit({x.name: x for x in limits}), key=lambda limit: limit.name))
+
+
 def change(
     context: AdminContext, action: str, scope: Scope, edit: Edit, *, is_planned: bool = False
 ) -> Flow[None]:
     """`is_planned` says that this is one step to a whole that has been checked already."""
 
     def edit_level(level: Level) -> Level:
-        limits = edit({limit.name: limit for limit in level.limits})
-        return level._replace(limits=tuple(sorted(limits, key=lambda limit: limit.name)))
+        return level._replace(limits=edited(level.limits, edit))
 
     def along_with(before: Document, after: Document) -> Flow[list[Action]]:
         actions = _record_names(context, after) if scope.subject.kind == "resource" else []
@@ -78,9 +81,9 @@ def crowded_buckets(names: Names) -> Iterator[tuple[Scope, ...]]:
             yield scopes
 
 
-def crowding_message(names: Names, scopes: Iterable[Scope]) -> str:
+def crowding_message(names: Names, scopes: Iterable[Scope], owner: str = "entity") -> str:
     levels = "; ".join(
-        f"{_level_name(scope)}: {', '.join(sorted(names[scope]))}"
+        f"{_level_name(scope, owner)}: {', '.join(sorted(names[scope]))}"
         for scope in scopes
         if names.get(scope)
     )
@@ -90,29 +93,63 @@ def crowding_message(names: Names, scopes: Iterable[Scope]) -> str:
     )
 
 
+def with_plans(names: Names, plans: Mapping[str, Mapping[str | None, Collection[str]]]) -> Names:
+    """`names`, with those of each entity's plan (by entity, then resource) as if its own."""
+    merged = dict(names)
+    for entity_id, by_resource in plans.items():
+        for resource, added in by_resource.items():
+            scope = Scope(entity_id, resource)
+            merged[scope] = {*merged.get(scope, ()), *added}
+    return merged
+
+
+def check_room_below_shared(
+    context: AdminContext, before: list[Document], after: list[Document]
+) -> Flow[None]:
+    """Of a change to a plan or an entity, which is last in each list. Its plan may come first."""
+    owner = after[-1].subject
+    old, new = (_names_as(owner.name, side) for side in (before, after))
+    if all(names <= old.get(scope, set()) for scope, names in new.items()):
+        return
+    shared = _names_in((yield from _shared_levels_meeting(context, owner.name, new)))
+    _refuse_crowding(shared | old, shared | new, owner.kind)
+
+
 def _check_room(
     context: AdminContext, scope: Scope, before: Document, after: Document
 ) -> Flow[list[Action]]:
-    """Refuse to make a crowded bucket, or to crowd one further. Mending one is always allowed."""
+    if scope.entity_id is not None:
+        plan = yield from _read(context, set(filter(None, [after.plan_subject])))
+        yield from check_room_below_shared(context, [*plan, before], [*plan, after])
+        return []
     old, new = _names_in([before]), _names_in([after])
     if new[scope] <= old.get(scope, set()):
         return []
-    if scope.entity_id is None:
-        actions = [(yield from _take_turn(context))]
-        others = yield from _meeting_shared_level(context, scope)
-    else:
-        actions = []
-        others = yield from _meeting_entity_level(context, scope, new)
-    names = {
-        other: level
-        for other, level in (_names_in(others) | new).items()
-        if _can_meet(scope, other)
+    turn = yield from _take_turn(context)
+    others = yield from _meeting_shared_level(context, scope)
+    plans = yield from policies.all_plans(context)
+    shared = [document for document in others if document.subject.kind != "entity"]
+    of_plans = {
+        name: {scope.resource: names for scope, names in _names_in([plan]).items()}
+        for name, plan in plans.items()
     }
-    names_before = names | {scope: old.get(scope, set())}
-    for scopes in crowded_buckets(names):
-        if len(_merged(names, scopes)) > len(_merged(names_before, scopes)):
-            raise ConfigurationError(crowding_message(names, scopes))
-    return actions
+    assigned = {d.subject.name: of_plans[d.plan] for d in others if d.plan in of_plans}
+    for owner, stored in [
+        ("plan", _names_in([*shared, *plans.values()])),
+        ("entity", with_plans(_names_in(others), assigned)),
+    ]:
+        names = {
+            other: level for other, level in {**stored, **new}.items() if _can_meet(scope, other)
+        }
+        _refuse_crowding(names | {scope: old.get(scope, set())}, names, owner)
+    return [turn]
+
+
+def _refuse_crowding(before: Names, after: Names, owner: str) -> None:
+    """Refuse to make a crowded bucket, or to crowd one further. Mending one is always allowed."""
+    for scopes in crowded_buckets(after):
+        if len(_merged(after, scopes)) > len(_merged(before, scopes)):
+            raise ConfigurationError(crowding_message(after, scopes, owner))
 
 
 def _take_turn(context: AdminContext) -> Flow[Action]:
@@ -133,11 +170,11 @@ def _meeting_shared_level(context: AdminContext, scope: Scope) -> Flow[list[Docu
     return listed + (yield from _read(context, unlisted))
 
 
-def _meeting_entity_level(context: AdminContext, scope: Scope, own: Names) -> Flow[list[Document]]:
-    if scope.resource is not None:
-        return (yield from _read(context, {SYSTEM, Scope(None, scope.resource).subject}))
+def _shared_levels_meeting(context: AdminContext, owner: str, own: Names) -> Flow[list[Document]]:
     found = yield from _read(context, {SYSTEM, *(Scope(None, s.resource).subject for s in own)})
-    everywhere = _merged({**_names_in(found), **own}, [Scope(), scope])
+    if not own.get(Scope(owner)):
+        return found  # on any other resource it adds nothing
+    everywhere = _merged({**_names_in(found), **own}, [Scope(), Scope(owner)])
     suspects = {
         Subject("resource", resource)
         for resource, names in (yield from _recorded_names(context)).items()
@@ -182,6 +219,14 @@ def _names_in(found: Iterable[Document]) -> dict[Scope, set[str]]:
     }
 
 
+def _names_as(owner: str, found: Iterable[Document]) -> dict[Scope, set[str]]:
+    merged: dict[Scope, set[str]] = {}
+    for document in found:
+        for scope, names in _names_in([document]).items():
+            merged.setdefault(Scope(owner, scope.resource), set()).update(names)
+    return merged
+
+
 def _can_meet(one: Scope, other: Scope) -> bool:
     return all(a is None or b is None or a == b for a, b in zip(one, other, strict=True))
 
@@ -190,6 +235,6 @@ def _merged(names: Names, scopes: Iterable[Scope]) -> set[str]:
     return {name for scope in scopes for name in names.get(scope, ())}
 
 
-def _level_name(scope: Scope) -> str:
-    parts = zip(("entity", "resource"), scope, strict=True)
+def _level_name(scope: Scope, owner: str) -> str:
+    parts = zip((owner, "resource"), scope, strict=True)
     return " on ".join(f"{kind} {name!r}" for kind, name in parts if name) or "the defaults"

@@ -2,7 +2,8 @@
 
 import logging
 
-from shardgate_core.state import BucketState, Rule, stamp_versions
+from shardgate_core.stamps import stamp_versions
+from shardgate_core.state import BucketState, Rule
 
 from .._model.limit_text import format_amount, format_period
 from .._model.lru import Lru

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from shardgate_core import families, shards, transitions, writes
 from shardgate_core.effects import Flow, attempt_all
 from shardgate_core.errors import ShardgateError
-from shardgate_core.state import NOTHING, Amounts, BucketState, Delta, policy_age
+from shardgate_core.stamps import policy_age
+from shardgate_core.state import NOTHING, Amounts, BucketState, Delta
 
 from .._model.amounts import less, negated, sum_amounts
 from .bucket import Bucket

@@ -21,6 +21,7 @@ from . import (
     interventions,
     limits,
     output,
+    plans,
     replay,
 )
 from .options import ExitCode, Options
@@ -48,7 +49,7 @@ _add("Intervene", interventions.grow_shards, interventions.shrink_shards)
 _add("Repair", doctor.doctor, replay.replay)
 _add("Without AWS", emulation.demo, emulation.local)
 _add("Configure", files.plan, files.apply, files.export)
-for group in (entities.app, limits.app):
+for group in (entities.app, limits.app, plans.app):
     app.add_typer(group, rich_help_panel="Configure", epilog=_EPILOG)
 
 

@@ -111,7 +111,9 @@ def top(
 
 def known_resources(admin: Admin) -> list[str]:
     """The stack's policies allow no scan, so buckets are found by the resources of limits."""
-    return sorted({level.resource for level in admin.list_limits() if level.resource})
+    named = [level.resource for level in admin.list_limits()]
+    named += [resource for plan in admin.list_plans().values() for resource in plan]
+    return sorted({resource for resource in named if resource})
 
 
 def _top_row(x: Activity) -> output.Row:

@@ -106,7 +106,10 @@ def _stream(options: Options, table: keys.Item) -> Finding:
 
 def _policy(options: Options, table: keys.Item) -> Finding:
     levels = options.admin.list_limits()  # which raises unless it can read them all
-    return Finding("ok", f"{count(len(levels), 'level')} in format {schema.FORMAT_VERSION}")
+    plans = options.admin.list_plans()
+    return Finding(
+        "ok", f"{count(len(levels), 'level')} and {count(len(plans), 'plan')}, all readable"
+    )
 
 
 def _aggregator(options: Options, table: keys.Item) -> Finding:

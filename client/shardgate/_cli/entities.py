@@ -7,7 +7,7 @@ import typer
 
 from shardgate_core.errors import ConfigurationError
 
-from .. import Entity
+from .. import ALL_RESOURCES, Entity
 from .options import EntityId, Options, Yes, options_of
 
 app = typer.Typer(name="entity", help="Entities and their parents.", no_args_is_help=True)
@@ -65,7 +65,8 @@ def move(
 def delete(context: typer.Context, entity_id: EntityId, yes: Yes = False) -> None:
     """Delete an entity that has no children. Its usage stays."""
     options, admin = options_of(context), options_of(context).admin
-    if not (admin.list_limits(entity_id) or admin.list_buckets(entity_id)):
+    has_plan = admin.explain(entity_id, ALL_RESOURCES).plan is not None
+    if not (has_plan or admin.list_limits(entity_id) or admin.list_buckets(entity_id)):
         _existing(options, entity_id)
     options.confirm(f"Delete {entity_id!r}, with its limits, balances and any kill switch", yes)
     admin.delete_entity(entity_id)

@@ -10,8 +10,9 @@ import typer
 from .. import Entity
 from ..limits_file import exporting
 from ..limits_file.applying import apply_changes
+from ..limits_file.changes import Assignment, Change, EntityChange, PlanChange, PlanDeletion
 from ..limits_file.limit_form import write_limit
-from ..limits_file.planning import Change, Diff, EntityChange, make_diff
+from ..limits_file.planning import Diff, make_diff
 from ..limits_file.reading import read_file
 from . import output
 from .options import ExitCode, Options, Yes, options_of
@@ -52,7 +53,7 @@ def apply(context: typer.Context, file: File, prune: Prune = False, yes: Yes = F
 
 
 def export(context: typer.Context) -> None:
-    """Print the stored entities and limits as a limits file."""
+    """Print the stored plans, entities and limits as a limits file."""
     options = options_of(context)
     file = exporting.export(options.admin)
     if options.as_json:
@@ -78,7 +79,21 @@ def _lines(change: Change) -> Iterator[tuple[str, str]]:
         before, after = (e and _placement(e) for e in (change.before, change.after))
         yield _difference(f"entity {change.entity_id!r}", before, after)
         return
-    scope = output.scope_name(change.entity_id, change.resource)
+    if isinstance(change, Assignment):
+        before, after = (name and repr(name) for name in (change.plan_before, change.plan_after))
+        yield _difference(f"entity {change.entity_id!r}, plan", before, after)
+        return
+    if isinstance(change, PlanDeletion):
+        yield f"- plan {change.plan!r}", "red"
+        return
+    if isinstance(change, PlanChange):
+        scope = f"plan {change.plan!r}" + (
+            "" if change.resource is None else f" on {change.resource!r}"
+        )
+        if not (change.before or change.after):
+            yield f"+ {scope}", "green"
+    else:
+        scope = output.scope_name(change.entity_id, change.resource)
     for name in sorted(change.before | change.after):
         if (old := change.before.get(name)) != (new := change.after.get(name)):
             # A limit's summary leaves out the bursts of its schedule.

@@ -124,7 +124,8 @@ def _summary(entry: AuditEntry) -> str:
         return fields
 
     before, after = flattened(entry.before), flattened(entry.after)
-    return "; ".join(
+    subject = f"plan {after['plan']!r}: " if entry.action == "set_plan" and before else ""
+    return subject + "; ".join(
         f"{key}: {before.get(key, '-')} -> {after.get(key, '-')}"
         for key in before | after
         if before.get(key) != after.get(key)

@@ -7,7 +7,7 @@ import typer
 
 from shardgate_core.errors import ConfigurationError
 
-from .. import Limit
+from .. import ExplainedLimit, Limit
 from .._model.validation import suggestion
 from ..limits_file.limit_form import read_limit
 from ..limits_file.syntax import Node, parse
@@ -16,18 +16,19 @@ from .options import EntityId, OnlyEntity, OnlyResource, Resource, Yes, assignme
 
 app = typer.Typer(name="limits", help="Stored limits, one level at a time.", no_args_is_help=True)
 
+Assignments = Annotated[list[str], typer.Argument(metavar="NAME=LIMIT...", help="rpm=100/minute")]
+
 
 @app.command("set")
 def set_(
     context: typer.Context,
-    limits: Annotated[list[str], typer.Argument(metavar="NAME=LIMIT...", help="rpm=100/minute")],
+    limits: Assignments,
     entity: OnlyEntity = None,
     resource: OnlyResource = None,
 ) -> None:
     """Add or change limits of one level: the defaults, unless you name one. Its others stay."""
     options = options_of(context)
-    given = [_parse(name, text) for name, text in assignments(limits).items()]
-    options.admin.set_limits(given, entity, resource, merge=True)
+    options.admin.set_limits(parse_limits(limits), entity, resource, merge=True)
     stored = options.admin.get_limits(entity, resource)
     stated = ", ".join(f"{limit.name} {limit}" for limit in stored)
     options.report(stored, f"Limits of {output.scope_name(entity, resource)}: {stated}")
@@ -75,16 +76,28 @@ def explain(context: typer.Context, entity_id: EntityId, resource: Resource) -> 
             x.resource,
             x.limit.name,
             x.limit,
-            x.level.replace("system", "defaults"),
+            _source(x),
             x.bypassed,
         )
         for x in found.limits
     )
     options.show(found, ["Entity", "Resource", "Name", "Limit", "From", "Bypassed"], rows)
+    if found.plan is not None and not options.as_json:
+        output.note(f"{entity_id!r} is on plan {found.plan!r}.")
     if found.disabled and not options.as_json:
         output.say(
             "Disabled, so every request is refused. `shardgate limits list` shows where.", "red"
         )
+
+
+def parse_limits(words: list[str]) -> list[Limit]:
+    return [_parse(name, text) for name, text in assignments(words).items()]
+
+
+def _source(found: ExplainedLimit) -> str:
+    if found.plan is None:
+        return found.level.replace("system", "defaults")
+    return f"plan {found.plan!r}" + " on the resource" * (found.level == "plan_resource")
 
 
 def _parse(name: str, text: str) -> Limit:

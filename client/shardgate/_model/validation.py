@@ -14,6 +14,7 @@ from shardgate_core.state import MILLI, WCU_LIMIT_NAME
 MAX_AMOUNT: Final = 10**15
 MAX_ENTITY_ID_BYTES: Final = 1024
 MAX_RESOURCE_BYTES: Final = 512
+MAX_PLAN_NAME_BYTES: Final = 256
 
 _LIMIT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,63}")
 
@@ -36,6 +37,10 @@ def check_text(what: str, text: object, most_bytes: int) -> str:
 
 def check_entity_id(entity_id: object, what: str = "entity_id") -> str:
     return check_text(what, entity_id, MAX_ENTITY_ID_BYTES)
+
+
+def check_plan_name(name: object) -> str:
+    return check_text("a plan's name", name, MAX_PLAN_NAME_BYTES)
 
 
 def check_resource(resource: object, *, may_span: bool = True) -> str:

@@ -10,7 +10,7 @@ from shardgate_core.table import Table
 from .._model.lru import Lru
 from .chain import Chain, ChainKey, missing_subjects
 from .documents import Document, Subject, read_documents
-from .spec import BucketSpec, spec_for, subjects_of
+from .spec import BucketSpec, spec_for, subjects_to_read
 
 
 class _Read(NamedTuple):
@@ -53,9 +53,12 @@ class PolicyCache:
         return read is not None and self.is_fresh(read.read_ms, now_ms)
 
     def has_read(self, chain_key: ChainKey) -> bool:
-        """The entity's own policy and its resources', however long ago."""
-        subjects = [Subject("entity", chain_key.entity_id), *chain_key.shared_subjects()]
-        return all(self.reads.peek(subject) for subject in subjects)
+        """The entity's own policy, its plan's and its resources', however long ago."""
+        own = self.reads.peek(Subject("entity", chain_key.entity_id))
+        if own is None:
+            return False
+        subjects = [*chain_key.shared_subjects(), own.document.plan_subject]
+        return all(self.reads.peek(subject) for subject in subjects if subject)
 
     def was_read_consistently(self, chain_key: ChainKey) -> bool:
         found = self.chains.get(chain_key)
@@ -64,7 +67,7 @@ class PolicyCache:
     def last_known_chain(self, chain_key: ChainKey, *, in_part: bool = False) -> Chain | None:
         """From documents of any age. An entity never read is taken to have no policy of its own.
 
-        With `in_part`, so is a resource or the system.
+        With `in_part`, so is a plan, a resource or the system.
         """
         documents: dict[Subject, Document] = {}
         while subjects := missing_subjects(chain_key, documents):
@@ -106,8 +109,10 @@ class PolicyLoader:
 
     def reload_spec(self, table: Table, spec: BucketSpec) -> Flow[BucketSpec]:
         """Read one bucket's policy again, because the bucket shows a newer one."""
-        reads = yield from self._read(table, subjects_of(spec.key), True)
-        documents = {subject: read.document for subject, read in reads.items()}
+        documents: dict[Subject, Document] = {}
+        while subjects := subjects_to_read(spec.key, documents):
+            reads = yield from self._read(table, subjects, True)
+            documents |= {subject: read.document for subject, read in reads.items()}
         return spec_for(spec.key, documents, spec.policy.inline)
 
     def _load(self, table: Table, subjects: Sequence[Subject]) -> Flow[dict[Subject, _Read]]:

@@ -121,4 +121,5 @@ def missing_subjects(chain_key: ChainKey, documents: Documents) -> list[Subject]
     line = lineage(chain_key.entity_id, documents)
     next_id = line[-1].parent_id if line else chain_key.entity_id
     wanted = chain_key.shared_subjects() + ([] if next_id is None else [Subject("entity", next_id)])
+    wanted += filter(None, (entity.plan_subject for entity in line))
     return [subject for subject in dict.fromkeys(wanted) if subject not in documents]

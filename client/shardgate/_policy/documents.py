@@ -1,4 +1,4 @@
-"""Policy as it is stored: one item for the system, one per resource and one per entity.
+"""Policy as it is stored: one item for the system, and one for each resource, plan and entity.
 
 An entity's item holds its place in the hierarchy and all of its levels, so that a client reads one
 item for each entity that it meets. Nothing here is ever deleted: an emptied level keeps its
@@ -26,7 +26,7 @@ from shardgate_core.keys import (
     partition,
     spread,
 )
-from shardgate_core.schema import FORMAT_VERSION
+from shardgate_core.schema import ESSENTIAL_ATTRIBUTE, FORMAT_VERSION, NEWEST_POLICY_FORMAT
 from shardgate_core.table import Table
 
 from .._model.limit import Limit, limit_from_json, limit_to_json
@@ -40,7 +40,7 @@ _MAX_DOCUMENT_BYTES: Final = 150_000
 class Subject(NamedTuple):
     """Whose document it is."""
 
-    kind: Literal["system", "resource", "entity"]
+    kind: Literal["system", "resource", "plan", "entity"]
     name: str = ""
 
     def item_key(self, namespace: str) -> Item:
@@ -80,16 +80,24 @@ class Document(NamedTuple):
     parent_id: str | None = None
     cascade: bool = False
     deletions: int = 0
+    plan: str | None = None  # that an entity is on
+    is_plan: bool = False  # a plan that has been stored, and not deleted since
     unknown: _Unknown | None = None
 
     def level(self, key: str) -> Level:
         return self.levels.get(key, _EMPTY_LEVEL)
 
+    @property
+    def plan_subject(self) -> Subject | None:
+        return None if self.plan is None else Subject("plan", self.plan)
+
 
 _EMPTY_LEVEL: Final = Level()
 Documents = Mapping[Subject, Document]
 
-_ATTRIBUTES: Final = frozenset({"PK", "SK", "GSI2PK", "GSI3PK", "v", "rev", "doc"})
+_ATTRIBUTES: Final = frozenset(
+    {"PK", "SK", "GSI2PK", "GSI3PK", "v", "rev", "doc", ESSENTIAL_ATTRIBUTE}
+)
 HEIGHT_COUNT_PREFIX: Final = "taller"  # of attributes that last for one revision
 _DOCUMENT_FIELDS: Final = frozenset(Document._fields) - {"subject", "revision", "unknown"}
 _LIMIT_FIELDS: Final = frozenset(field.name for field in dataclasses.fields(Limit))
@@ -151,14 +159,27 @@ def encode(namespace: str, document: Document) -> Item:
     item = {
         **unknown.attributes,
         **document.subject.item_key(namespace),
-        "GSI2PK": string(partition(namespace, Kind.CATALOG, spread(document.subject.name))),
+        "GSI2PK": string(_catalog_key(namespace, document.subject)),
         "v": number(FORMAT_VERSION),
         "rev": number(document.revision),
         "doc": string(text),
     }
+    if document.plan is not None or document.subject.kind == "plan":
+        item |= {"v": number(NEWEST_POLICY_FORMAT), ESSENTIAL_ATTRIBUTE: {"SS": ["plan"]}}
     if document.parent_id is not None:
         item["GSI3PK"] = string(partition(namespace, Kind.ENTITY, document.parent_id))
     return item
+
+
+def plans_index_key(namespace: str) -> str:
+    return partition(namespace, Kind.CATALOG, "plans")
+
+
+def _catalog_key(namespace: str, subject: Subject) -> str:
+    """Plans are few, and are listed without reading every entity."""
+    if subject.kind == "plan":
+        return plans_index_key(namespace)
+    return partition(namespace, Kind.CATALOG, spread(subject.name))
 
 
 def decode(item: Item) -> Document:

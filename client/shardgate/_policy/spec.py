@@ -4,35 +4,57 @@ import hashlib
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import ALL_RESOURCES, BucketKey
-from shardgate_core.state import (
-    NEVER_MS,
-    BucketState,
-    Rule,
-    Sizing,
-    has_newer_level,
-    make_stamp,
-    stamp_versions,
-)
+from shardgate_core.stamps import has_newer_level, make_stamp, stamp_versions, with_plan
+from shardgate_core.state import NEVER_MS, BucketState, Rule, Sizing
+from shardgate_core.table import Table
 
 from .._model.limit import MAX_LIMITS_PER_BUCKET, Limit, largest_capacity, limit_to_json, rule_at
-from .documents import EVERY_RESOURCE, SYSTEM, Documents, Level, Scope, Subject, scopes_of
+from .documents import (
+    EVERY_RESOURCE,
+    SYSTEM,
+    Document,
+    Documents,
+    Level,
+    Scope,
+    Subject,
+    read_documents,
+    scopes_of,
+)
+
+LevelName = Literal["system", "resource", "plan", "plan_resource", "entity", "entity_resource"]
+
+
+class PlanLevels(NamedTuple):
+    name: str
+    each_resource: Level
+    this_resource: Level
 
 
 class Policy:
-    """Four levels and `limits=`, merged. Entities with no limits of their own share one."""
+    """Four levels, a plan's two and `limits=`, merged. Entities that have no levels share one."""
 
-    def __init__(self, levels: Sequence[Level], inline: tuple[Limit, ...], spans: bool) -> None:
+    def __init__(
+        self,
+        levels: Sequence[Level],
+        plan: PlanLevels | None,
+        inline: tuple[Limit, ...],
+        spans: bool,
+    ) -> None:
         self.inline = inline
+        self.plan = plan and plan.name
         self.limits: dict[str, Limit] = {}
-        self.ranks: dict[str, int] = {}  # of the level that each stored limit comes from
-        for rank, level in enumerate(levels):
-            # The spanning bucket takes flags from every level, but limits only from its own two.
-            for limit in () if spans and rank % 2 == 0 else level.limits:
-                self.limits[limit.name], self.ranks[limit.name] = limit, rank
+        self.sources: dict[str, LevelName] = {}  # of each stored limit
+        layers = [*levels[:2], *(plan[1:] if plan else (Level(), Level())), *levels[2:]]
+        named = list(zip(get_args(LevelName), layers, strict=True))
+        # The spanning bucket takes flags from every level, but limits only from its own.
+        for source, level in named[1::2] if spans else named:
+            for limit in level.limits:
+                self.limits[limit.name], self.sources[limit.name] = limit, source
         self.limits.update((limit.name, limit) for limit in inline)
         if len(self.limits) > MAX_LIMITS_PER_BUCKET:
             raise ConfigurationError(
@@ -45,11 +67,13 @@ class Policy:
         self.topped_up = levels[-1].topped_up
         self._enforced = [] if self.bypass else [self.limits[n] for n in sorted(self.limits)]
         self.largest = {lim.name: largest_capacity(lim) for lim in self._enforced if not lim.soft}
-        self._changed_ms = max(level.changed_ms for level in levels)
+        self._changed_ms = max(level.changed_ms for level in layers)
         self._rules: tuple[int, int, tuple[Rule, ...]] = (0, 0, ())
         text = json.dumps([limit_to_json(limit) for limit in self._enforced], sort_keys=True)
-        digest = hashlib.blake2s(text.encode(), digest_size=6).hexdigest()
-        stamp = make_stamp((level.version for level in levels), digest)
+        stamp = make_stamp((level.version for level in levels), _digest(text, 6))
+        if plan:
+            version = plan.each_resource.version + plan.this_resource.version
+            stamp = with_plan(stamp, _digest(plan.name, 3), version)
         self.sizing = Sizing(stamp, levels[-1].resets, self._rules_at)
 
     def _rules_at(self, now_ms: int) -> tuple[Rule, ...]:
@@ -65,6 +89,10 @@ class Policy:
         if limit in self.inline:
             return rule._replace(inline=True, since_ms=NEVER_MS)  # nothing says since when
         return rule._replace(since_ms=max(rule.since_ms, self._changed_ms))
+
+
+def _digest(text: str, size_bytes: int) -> str:
+    return hashlib.blake2s(text.encode(), digest_size=size_bytes).hexdigest()
 
 
 _shared_policy = lru_cache(maxsize=1024)(Policy)
@@ -97,8 +125,20 @@ class BucketSpec(NamedTuple):
         return Sizing(make_stamp(stamp_versions(sizing.stamp)), sizing.epoch, rules_at)
 
 
-def subjects_of(key: BucketKey) -> list[Subject]:
-    return list(dict.fromkeys(scope.subject for scope in scopes_of(key.entity_id, key.resource)))
+def subjects_to_read(key: BucketKey, documents: Documents) -> list[Subject]:
+    """What must be read next for `documents` to be enough for `spec_for`."""
+    subjects = [scope.subject for scope in scopes_of(key.entity_id, key.resource)]
+    entity = documents.get(subjects[-1])
+    subjects += filter(None, [entity and entity.plan_subject])
+    return [subject for subject in dict.fromkeys(subjects) if subject not in documents]
+
+
+def read_policy(table: Table, key: BucketKey) -> Flow[dict[Subject, Document]]:
+    """All that bears on one bucket, read strongly."""
+    documents: dict[Subject, Document] = {}
+    while subjects := subjects_to_read(key, documents):
+        documents |= yield from read_documents(table, key.namespace, subjects)
+    return documents
 
 
 def spec_for(key: BucketKey, documents: Documents, inline: tuple[Limit, ...] = ()) -> BucketSpec:
@@ -109,6 +149,9 @@ def spec_for(key: BucketKey, documents: Documents, inline: tuple[Limit, ...] = (
         entity.level(EVERY_RESOURCE),
         entity.level(key.resource),
     )
-    return BucketSpec(
-        key, _shared_policy(levels, inline, key.resource == ALL_RESOURCES), entity.deletions
-    )
+    plan = None
+    if subject := entity.plan_subject:
+        level_of = documents[subject].level
+        plan = PlanLevels(subject.name, level_of(EVERY_RESOURCE), level_of(key.resource))
+    policy = _shared_policy(levels, plan, inline, key.resource == ALL_RESOURCES)
+    return BucketSpec(key, policy, entity.deletions)

@@ -1,4 +1,4 @@
-"""Making a plan's changes. Each is atomic, so a run that stops can be planned and run again."""
+"""Making a diff's changes. Each is atomic, so a run that stops can be planned and run again."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from typing import Final
 
-from .._admin.admin import Admin, store_planned_limits
+from .._admin.admin import Admin, PlannedChanges
+from .._admin.entities import Entity
+from .._model.limit import Limit
 from .._policy.documents import Scope, Subject
-from .planning import Change, LimitsChange
+from .changes import Assignment, Change, EntityChange, LimitsChange, PlanChange, PlanDeletion
 
 _AT_ONCE: Final = 8
 
@@ -26,28 +28,49 @@ def apply_changes(
             # An entity's levels share an item, so they would only contend.
             by_item: dict[Subject, list[Change]] = defaultdict(list)
             for change in stage:
-                resource = change.resource if isinstance(change, LimitsChange) else None
-                by_item[Scope(change.entity_id, resource).subject].append(change)
+                by_item[_item_of(change)].append(change)
             list(pool.map(make, by_item.values()))  # an error or an interrupt cancels the rest
 
 
 def _stage(change: Change) -> object:
-    """Neighbours in a plan that agree on this do not depend on each other."""
-    return None if isinstance(change, LimitsChange) else (change.depth, change.after is None)
+    """Neighbours in a diff that agree on this do not depend on each other."""
+    if isinstance(change, EntityChange):
+        return change.depth, change.after is None
+    return type(change)
+
+
+def _item_of(change: Change) -> Subject:
+    if isinstance(change, PlanChange | PlanDeletion):
+        return Subject("plan", change.plan)
+    if isinstance(change, Assignment) and change.plan_after is not None:
+        return Subject("plan", change.plan_after)  # each counts itself on the plan's item
+    resource = change.resource if isinstance(change, LimitsChange) else None
+    return Scope(change.entity_id, resource).subject
 
 
 def _make(admin: Admin, change: Change) -> None:
-    if isinstance(change, LimitsChange):
-        scope = Scope(change.entity_id, change.resource)
-        if change.before.keys() <= change.after.keys():
-            # Only what differs, so that what others have set since the plan stands.
-            differing = [x for x in change.after.values() if x != change.before.get(x.name)]
-            store_planned_limits(admin, scope, differing, merge=True)
-        else:
-            store_planned_limits(admin, scope, change.after.values(), merge=False)
-    elif change.after is None:
-        admin.delete_entity(change.entity_id)
-    elif change.before is None:
-        admin.create_entity(change.entity_id, change.after.parent_id, change.after.cascade)
-    else:
-        admin.move_entity(change.entity_id, change.after.parent_id, cascade=change.after.cascade)
+    planned = PlannedChanges(admin)
+    match change:
+        case LimitsChange(entity_id, resource):
+            limits, merge = _edit_of(change)
+            planned.set_limits(Scope(entity_id, resource), limits, merge=merge)
+        case PlanChange(plan, resource):
+            limits, merge = _edit_of(change)
+            planned.set_plan(plan, resource, limits, merge=merge)
+        case PlanDeletion(plan):
+            admin.delete_plan(plan)
+        case Assignment(entity_id, _, plan_after):
+            planned.assign_plan(entity_id, plan_after)
+        case EntityChange(entity_id, _, None):
+            admin.delete_entity(entity_id)
+        case EntityChange(entity_id, None, Entity(_, parent_id, cascade)):
+            admin.create_entity(entity_id, parent_id, cascade)
+        case EntityChange(entity_id, _, Entity(_, parent_id, cascade)):
+            admin.move_entity(entity_id, parent_id, cascade=cascade)
+
+
+def _edit_of(change: LimitsChange | PlanChange) -> tuple[list[Limit], bool]:
+    """If nothing is removed, only what differs is merged in: what others set meanwhile stands."""
+    if change.before.keys() <= change.after.keys():
+        return [x for x in change.after.values() if x != change.before.get(x.name)], True
+    return list(change.after.values()), False

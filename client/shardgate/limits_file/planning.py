@@ -2,43 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardgate_core.errors import ConfigurationError
 
 from .._admin.admin import Admin
 from .._admin.entities import Entity
-from .._admin.stored_limits import crowded_buckets, crowding_message
+from .._admin.stored_limits import crowded_buckets, crowding_message, with_plans
 from .._policy import documents
 from .._policy.documents import MAX_DEPTH, Scope, Subject
+from .changes import Change, EntityChange, LimitsChange
+from .plan_changes import PlanDiff, diff_plans, read_plans
 from .reading import Limits, Wanted
 
 Entities = Mapping[str, Entity]
 
 
-@dataclass(frozen=True)
-class EntityChange:
-    entity_id: str
-    before: Entity | None
-    after: Entity | None
-    depth: int
-
-
-@dataclass(frozen=True)
-class LimitsChange:
-    entity_id: str | None
-    resource: str | None
-    before: Limits
-    after: Limits
-
-
-Change = EntityChange | LimitsChange
-
-
 class Diff(NamedTuple):
     changes: list[Change]
-    unlisted: int  # the entities and limits that are stored, are not in the file, and stay
+    unlisted: int  # the entities, limits and plans that are stored, are not in the file, and stay
     protected: list[str]  # the entities that pruning leaves in place, for a kill switch's sake
 
 
@@ -50,8 +32,10 @@ def make_diff(admin: Admin, wanted: Wanted, *, prune: bool) -> Diff:
     lines = (_line(entity_id, entities) for entity_id in entities)
     protected = {e for line in lines if switched_off.intersection(line) for e in line}
 
-    known = {scope.entity_id for scope in levels}
-    placed = {e: entity for e, entity in entities.items() if not prune or e in protected}
+    stored_plans = read_plans(admin)
+    known = {scope.entity_id for scope in levels} | stored_plans.assignments.keys()
+    prunes_entities = prune and wanted.has_say_on_entities
+    placed = {e: x for e, x in entities.items() if not prunes_entities or e in protected}
     placed |= _listed_entities(wanted, entities, placed, known)
     for entity_id, member in wanted.entities.items():
         line = _line(entity_id, placed)
@@ -60,9 +44,15 @@ def make_diff(admin: Admin, wanted: Wanted, *, prune: bool) -> Diff:
             raise member.node.error(f"{entity_id!r} would be its own ancestor: {cycle}")
     _check_depth(wanted, placed)
 
-    final = {} if prune else dict(levels)
+    final = {
+        scope: limits
+        for scope, limits in levels.items()
+        if not (prune if scope.entity_id is None else prunes_entities)
+    }
     for scope, level in wanted.levels.items():
         final[scope] = final.get(scope, {}) | level.limits
+    plans = diff_plans(stored_plans, wanted, entities.keys() - placed.keys(), prune=prune)
+    _check_plans_fit(wanted, final, plans)
     _check_sizes(wanted, final)
 
     moves = [
@@ -83,11 +73,20 @@ def make_diff(admin: Admin, wanted: Wanted, *, prune: bool) -> Diff:
     moves.sort(key=lambda change: change.depth)  # parents first
     deletions.sort(key=lambda change: -change.depth)  # children first
 
-    listed_limits = sum(len(level.limits) for level in wanted.levels.values())
-    left = placed.keys() - wanted.entities.keys()
+    changes: list[Change] = [
+        *plans.edits,
+        *moves,
+        *plans.assignments,
+        *edits,
+        *deletions,
+        *plans.deletions,
+    ]
+    left = placed.keys() - wanted.entities.keys() if wanted.has_say_on_entities else set()
     if prune:
-        return Diff([*moves, *edits, *deletions], 0, sorted(left))
-    return Diff([*moves, *edits], len(left) + sum(map(len, final.values())) - listed_limits, [])
+        return Diff(changes, plans.unlisted, sorted(left))
+    managed = [x for s, x in final.items() if wanted.has_say_on_entities or s.entity_id is None]
+    listed_limits = sum(len(level.limits) for level in wanted.levels.values())
+    return Diff(changes, len(left) + sum(map(len, managed)) - listed_limits + plans.unlisted, [])
 
 
 def _listed_entities(
@@ -96,7 +95,7 @@ def _listed_entities(
     """An entity for which the file names no parent stays where `kept` has it."""
     parents = {member.parent_id for member in wanted.entities.values()}
     listed = {}
-    for entity_id, (parent_id, cascade, _) in wanted.entities.items():
+    for entity_id, (parent_id, cascade, *_) in wanted.entities.items():
         if parent_id is None and (current := kept.get(entity_id)):
             parent_id, cascade = current.parent_id, current.cascade if cascade is None else cascade
         entity = Entity(entity_id, parent_id, bool(cascade))
@@ -122,6 +121,23 @@ def _check_depth(wanted: Wanted, placed: Entities) -> None:
                 raise member.node.error(
                     f"a hierarchy is at most {MAX_DEPTH} deep, unlike {' > '.join(line)}"
                 )
+
+
+def _check_plans_fit(wanted: Wanted, final: Mapping[Scope, Limits], plans: PlanDiff) -> None:
+    """Each plan under the shared levels, and then each entity with its plan."""
+    if not plans.final:
+        return
+    shared = {scope: limits for scope, limits in final.items() if scope.entity_id is None}
+    assigned = {e: plans.final[name] for e, name in plans.final_assignments.items()}
+    for owner, names, plan_of in [
+        ("plan", with_plans(shared, plans.final), {name: name for name in plans.final}),
+        ("entity", with_plans(final, assigned), plans.final_assignments),
+    ]:
+        for scopes in crowded_buckets(names):
+            if plan := plan_of.get(scopes[-1].entity_id or ""):
+                stated = [*wanted.plans.get(plan, {}).values(), *map(wanted.levels.get, scopes)]
+                for level in filter(None, stated):
+                    raise level.node.error(crowding_message(names, scopes, owner))
 
 
 def _check_sizes(wanted: Wanted, final: Mapping[Scope, Limits]) -> None:

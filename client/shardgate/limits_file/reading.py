@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from .._model.limit import Limit, check_limits
-from .._model.validation import check_entity_id, check_resource, suggestion
+from .._model.validation import check_entity_id, check_plan_name, check_resource, suggestion
 from .._policy.documents import Scope
 from . import syntax
 from .limit_form import read_limit
 from .syntax import Node
 
-FILE_KEYS: Final = ("$schema", "defaults", "resources", "tiers", "entities")
+FILE_KEYS: Final = ("$schema", "defaults", "resources", "plans", "tiers", "entities")
 TIER_KEYS: Final = ("limits", "resources")
-ENTITY_KEYS: Final = ("tier", "parent", "cascade", *TIER_KEYS)
+ENTITY_KEYS: Final = ("plan", "tier", "parent", "cascade", *TIER_KEYS)
 MAX_LEVELS: Final = 1_000_000  # with tiers expanded
 
 Limits = dict[str, Limit]
@@ -31,12 +31,16 @@ class Member(NamedTuple):
     parent_id: str | None
     cascade: bool | None
     node: Node
+    plan: str | None = None
 
 
 @dataclass
 class Wanted:
     levels: dict[Scope, StatedLevel] = field(default_factory=dict)
     entities: dict[str, Member] = field(default_factory=dict)
+    plans: dict[str, dict[str | None, StatedLevel]] = field(default_factory=dict)
+    # A file with plans and no `entities` leaves those to the application, even when pruning.
+    has_say_on_entities: bool = True
 
 
 def read_file(path: str | os.PathLike[str]) -> Wanted:
@@ -45,6 +49,12 @@ def read_file(path: str | os.PathLike[str]) -> Wanted:
     sections, wanted = root.fields(FILE_KEYS), Wanted()
     for resource, level in _levels(sections.get("defaults"), sections.get("resources")).items():
         wanted.levels[Scope(None, resource)] = level
+    for key, node in _pairs(sections.get("plans")):
+        with key.blamed():
+            name = check_plan_name(key.text())
+        fields = node.fields(TIER_KEYS)
+        wanted.plans[name] = _levels(fields.get("limits"), fields.get("resources"))
+    wanted.has_say_on_entities = "entities" in sections or "plans" not in sections
     tiers = {}
     for key, node in _pairs(sections.get("tiers")):
         fields = node.fields(TIER_KEYS)
@@ -57,7 +67,8 @@ def read_file(path: str | os.PathLike[str]) -> Wanted:
         fields = node.fields(ENTITY_KEYS)
         parent_id = _reference(fields.get("parent"), "entities", ids)
         cascade = fields["cascade"].flag() if "cascade" in fields else None
-        wanted.entities[entity_id] = Member(parent_id, cascade, key)
+        plan = _reference(fields.get("plan"), "plans", wanted.plans)
+        wanted.entities[entity_id] = Member(parent_id, cascade, key, plan)
         tier = _reference(fields.get("tier"), "tiers", tiers)
         own = _levels(fields.get("limits"), fields.get("resources"))
         for levels in ({} if tier is None else tiers[tier], own):

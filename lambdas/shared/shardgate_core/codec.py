@@ -40,7 +40,7 @@ _REQUIRED_ATTRIBUTES: Final = frozenset(
     {"PK", "SK", "GSI2PK", "GSI3PK", "v", "fam", "inc", "gen", "bs", "lu", "hr", "wcu"}
     | {"shard_count", "ps", "st", "rf", "vu", "wt", "ru", "rm", *WRITE_ID_ATTRIBUTES}
 )
-_STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:")
+_STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:[^@]*(@\w+\.\d+)?$")
 _WRITERS: Final = frozenset(Writer)
 _FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "cu", "bz", "hc", "hu"}
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"

@@ -16,7 +16,8 @@ from .effects import Flow, run_all
 from .keys import Item
 from .replies import Outcome
 from .shards import Family
-from .state import NO_DELTA, BucketState, Sizing, has_newer_level
+from .stamps import has_newer_level
+from .state import NO_DELTA, BucketState, Sizing
 from .table import Table
 
 # Of limits and usage counters together: more would not fit in one shard's expression.

@@ -1,6 +1,6 @@
 """What a bucket shard holds. Amounts are integer millitokens and times are epoch milliseconds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from types import MappingProxyType
 from typing import Final, NamedTuple
@@ -65,24 +65,6 @@ class Sizing(NamedTuple):
     stamp: str
     epoch: int  # how many times it has been reset
     rules_at: Callable[[int], tuple[Rule, ...]]  # in the same order at all times
-
-
-def make_stamp(versions: Iterable[int], digest: str = "") -> str:
-    return ".".join(map(str, versions)) + ":" + digest
-
-
-def stamp_versions(stamp: str) -> list[int]:
-    return [int(version) for version in stamp.partition(":")[0].split(".")]
-
-
-def policy_age(stamp: str) -> int:
-    """It rises with each change to any of a bucket's levels."""
-    return sum(stamp_versions(stamp))
-
-
-def has_newer_level(stamp: str, than: str) -> bool:
-    """Whether any policy level has a later version in `stamp`."""
-    return any(a > b for a, b in zip(stamp_versions(stamp), stamp_versions(than), strict=True))
 
 
 class LimitState(NamedTuple):

@@ -9,15 +9,8 @@ from typing import Final
 
 from .arithmetic import accrue, rate_units, units_per_millitoken
 from .keys import BucketKey
-from .state import (
-    NEVER_MS,
-    Amounts,
-    BucketState,
-    LimitState,
-    Rule,
-    Sizing,
-    policy_age,
-)
+from .stamps import policy_age
+from .state import NEVER_MS, Amounts, BucketState, LimitState, Rule, Sizing
 
 _LONGEST_SKEW_MS: Final = 5000  # a clock that is further ahead is wrong
 

@@ -13,16 +13,8 @@ from shardgate_core import codec, moves, schema, shards, transitions, writes
 from shardgate_core.effects import Flow, Sleep
 from shardgate_core.keys import Item
 from shardgate_core.replies import Outcome
-from shardgate_core.state import (
-    MILLI,
-    NO_DELTA,
-    OWN_USE,
-    BucketState,
-    Delta,
-    Rule,
-    Sizing,
-    make_stamp,
-)
+from shardgate_core.stamps import make_stamp
+from shardgate_core.state import MILLI, NO_DELTA, OWN_USE, BucketState, Delta, Rule, Sizing
 from shardgate_core.table import Table
 
 from ..._model.limit import MAX_LIMITS_PER_BUCKET

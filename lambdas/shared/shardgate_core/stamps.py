@@ -1,0 +1,40 @@
+"""The stamp, which says what policy a shard is sized for: `{four versions}:{digest}`.
+
+If the entity is on a plan, `@{digest of the plan's name}.{the plan's version}` follows. Giving it
+another plan raises the entity's own version, so only versions of one plan are ever compared.
+"""
+
+from collections.abc import Iterable
+from typing import Final
+
+_PLAN_VERSIONS: Final = 1_000_000  # far more than a plan will have
+
+
+def make_stamp(versions: Iterable[int], digest: str = "") -> str:
+    return ".".join(map(str, versions)) + ":" + digest
+
+
+def with_plan(stamp: str, name_digest: str, version: int) -> str:
+    return f"{stamp}@{name_digest}.{version}"
+
+
+def stamp_versions(stamp: str) -> list[int]:
+    return [int(version) for version in stamp.partition(":")[0].split(".")]
+
+
+def policy_age(stamp: str) -> int:
+    """It rises with each change to any of a bucket's levels."""
+    return sum(stamp_versions(stamp)) * _PLAN_VERSIONS + _plan_of(stamp)[1]
+
+
+def has_newer_level(stamp: str, than: str) -> bool:
+    """Whether any policy level has a later version in `stamp`."""
+    (plan, version), (other_plan, other_version) = _plan_of(stamp), _plan_of(than)
+    return (plan == other_plan and version > other_version) or any(
+        a > b for a, b in zip(stamp_versions(stamp), stamp_versions(than), strict=True)
+    )
+
+
+def _plan_of(stamp: str) -> tuple[str, int]:
+    name_digest, _, version = stamp.partition("@")[2].partition(".")
+    return name_digest, int(version or 0)
