@@ -26,6 +26,7 @@ IN_VIRTUAL_TIME = {
         "swings": scale.swings,
     },
     "at_the_limit": {
+        **{f"steady, {n}": partial(at_the_limit.steady, n) for n in (1, 8)},
         "bursts": at_the_limit.bursts,
         **{
             f"{fraction:.0%}, {clients}": partial(at_the_limit.held_shards, fraction, clients)

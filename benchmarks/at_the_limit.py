@@ -94,6 +94,18 @@ def bursts():
     return {"cost_per_request": cost, "of_ideal": admitted}
 
 
+def steady(clients):
+    """Far under its limits, and so slow that each request has a slot of recent use to itself."""
+    world = World([Limit.per_minute("rpm", 600), Limit.per_minute("tpm", 600_000)])
+    processes, count = [Client(world, config_cache_ttl=3600) for _ in range(clients)], 500
+    for number in range(count + 50):
+        request = world.rng.choice(processes).request
+        world.call_later(2 * number, partial(request, "e", {"rpm": 1, "tpm": 900}, lambda *_: None))
+    world.call_later(99, world.take_cost)
+    world.finish()
+    return {"cost_per_request": world.take_cost() / count}
+
+
 def after_a_spike(clients=8):
     """600 a minute with twice that offered, 20 minutes after it had 32 shards."""
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from shardgate import Limit
-from shardgate._admin import buckets, entities, policies, resharding, stored_limits, usage
+from shardgate._admin import buckets, entities, plans, policies, resharding, stored_limits, usage
 from shardgate._admin.context import AdminContext
 from shardgate._policy.documents import Scope
 from shardgate_core.effects import Sleep
@@ -22,10 +22,12 @@ from tests.simulator.scenario import (
     KEY,
     LONER,
     NAMESPACE,
+    ON_THE_PLAN,
     ORG,
     OTHER_KEY,
     OTHER_RESOURCE,
     PARENTS,
+    PLAN,
     RESOURCE,
     SPINE,
     TEAM,
@@ -67,6 +69,10 @@ class Operator(Process):
                 for entity_id in UNITS:
                     yield from self._place("create", entity_id, Place(None, True))
             yield from self._set(Scope(ORG), [scaled(limit, 1.5) for limit in limits])
+            if "set_plan" in self._scenario.admin_actions:
+                yield from self._set_plan(Scope())
+                for entity_id in ON_THE_PLAN:
+                    yield from plans.assign(self._context, entity_id, PLAN)
             if self._scenario.spanning:
                 yield from self._set(Scope(ORG, ALL_RESOURCES), [scaled(limits[-1], 2)])
             if (count := self._scenario.first_shard_count) > 1:
@@ -180,6 +186,10 @@ class Operator(Process):
             limit.name: limit for limit in (*self._scenario.limits[1:], *self._draw_limits())
         }
         return self._set(Scope(None, scope.resource), by_name.values())
+
+    def _set_plan(self, scope):
+        edit = stored_limits.setting(self._draw_limits(), merge=False)
+        return plans.set_level(self._context, PLAN, None, edit)
 
     def _override(self, scope):
         return self._set(self.rng.choice([scope, Scope(scope.entity_id)]), self._draw_limits())

@@ -8,7 +8,7 @@ from shardgate._admission.outage.unmetered import UnmeteredUse
 from shardgate._bucket import refund
 from shardgate._bucket.batch import Batch
 from shardgate._policy.cache import PolicyLoader
-from shardgate_core import merging, moves, shards, transitions, writes
+from shardgate_core import merging, moves, shards, stamps, transitions, writes
 from shardgate_core.effects import Sleep
 from shardgate_core.errors import DamagedShard
 from shardgate_core.state import BucketState
@@ -178,6 +178,7 @@ REMOVALS = {
     "debts-pooled": _without_pooling_old_debts,
     "lost-shard-named": _without_naming_lost_shards,
     "reset-mends": _without_mending,
+    "plan-version": lambda: patch.object(stamps, "_plan_of", return_value=("", 0)),
     "merge-pin": _without("_pin_last_write"),
     "tombstones": _without_tombstones,
     "live-family": _without_checking_the_family,

@@ -20,6 +20,7 @@ PARENTS = {TEAM: ORG, KEY: TEAM, OTHER_KEY: ORG}  # at first
 # What administrators race over: a line that has room for one more, and entities to put anywhere.
 SPINE = tuple(f"spine-{n}" for n in range(7))
 UNITS = tuple(f"unit-{n}" for n in range(4))
+PLAN, ON_THE_PLAN = "pro", (LONER, KEY, ORG)  # in the worlds that change it
 ADMIN_ACTIONS = (
     *("set_limits", "override", "reset", "top_up", "grow", "shrink"),
     *("delete", "disable", "bypass"),
@@ -184,6 +185,19 @@ FOCUSES = {
         "cooling_seconds": 600,
         "first_shard_count": 4,
         "latency_ms": 10,
+    },
+    "plans": {  # one change of limits for several entities, which processes cache apart from those
+        "admin_actions": (
+            "set_plan",
+            "set_plan",
+            "override",
+            "set_limits",
+            "reset",
+            "grow",
+            "shrink",
+        ),
+        "admin_rate": 0.06,
+        "entities": (LONER, KEY, OTHER_KEY),
     },
     "merges": {  # by hand, amid debits, refunds and creates that are still on their way
         "admin_actions": ("grow", "shrink", "grow", "shrink", "grow", "shrink", "set_limits"),

@@ -33,6 +33,7 @@ CAUGHT_BY = {
     "debts-pooled": ("changing kinds", "over-admission"),
     "lost-shard-named": ("lost shards", "needless timeout"),
     "reset-mends": ("lost shards", "error"),
+    "plan-version": ("plans", "stale policy"),
     "merge-pin": ("merges", "usage"),
     "tombstones": ("merges", "over-admission"),
     "live-family": ("merges", "over-admission"),
@@ -60,6 +61,7 @@ OVERRIDES = {
     "moves": _CALM | {"operations": 100, "admin_rate": 0.1},
     _RACES: _CALM | {"operations": 40, "admin_rate": 0.3},
     "changing kinds": _CALM | {"operations": 120, "first_shard_count": 2, "admin_rate": 0.1},
+    "plans": _CALM | {"operations": 100, "admin_actions": ("set_plan",), "config_cache_ttl": 10},
     "lost shards": _CALM | {"operations": 80},
 }
 OVERRIDES["merges"] = _CALM | {

@@ -91,7 +91,8 @@ class Oracle:
         ceilings = list(dict.fromkeys(ceilings))
         for ceiling in ceilings:
             ceiling.before_policy_change(now_ms)
-        backdated_ms = self._history.record(entity_id, document, now_ms)
+        owner = (kind, name) if kind == "plan" else entity_id
+        backdated_ms = self._history.record(owner, document, now_ms)
         self.edits.on_document(entity_id, document, now_ms)
         for ceiling in ceilings:
             ceiling.after_policy_change(backdated_ms)

@@ -57,7 +57,10 @@ def spec_of(fields):
 
 @cache
 def versions_of(stamp):
-    return tuple(map(int, stamp.partition(":")[0].split(".")))
+    """Of six levels. Only a plan's level for each resource is ever changed here."""
+    system, resource, entity, entity_resource = map(int, stamp.partition(":")[0].split("."))
+    plan = int(stamp.rpartition(".")[2]) if "@" in stamp else 0
+    return system, resource, plan, 0, entity, entity_resource
 
 
 class Level(NamedTuple):
@@ -70,11 +73,12 @@ class Level(NamedTuple):
 
 
 class History:
-    """A bucket is (entity, resource), and `versions` has a number for each of its four levels."""
+    """A bucket is (entity, resource), and `versions` has a number for each of its six levels."""
 
     def __init__(self, inline_fields):
         self._inline = {fields["name"]: spec_of(fields) for fields in inline_fields}
         self._levels = defaultdict(lambda: [Level()])
+        self._plans = {}  # by entity. In this world an entity keeps the plan that it starts with.
         # What follows from the history so far, remembered because it is asked so often.
         self.specs_since = cache(self._specs_since)
         self.in_force = cache(self._in_force)
@@ -84,8 +88,13 @@ class History:
         self._latest_versions = cache(lambda bucket: tuple(len(v) - 1 for v in self._of(bucket)))
 
     def record(self, entity_id, document, now_ms):
-        """Returns how far before now the new levels claim to have come into force."""
+        """Returns how far before now the new levels claim to have come into force.
+
+        For a plan, `entity_id` is ("plan", its name).
+        """
         backdated_ms = 0
+        if "plan" in document:
+            self._plans[entity_id] = "plan", document["plan"]
         for resource, fields in document["levels"].items():
             versions = self._levels[entity_id, resource or None]
             if fields["version"] == len(versions):
@@ -129,7 +138,7 @@ class History:
         return max(levels[-1].stored_ms for levels in self._of(bucket))
 
     def _has_changed_kind(self, bucket, name):
-        return len({spec.kind for spec in self.specs_since(bucket, (0, 0, 0, 0), name)}) > 1
+        return len({spec.kind for spec in self.specs_since(bucket, (0,) * 6, name)}) > 1
 
     def _in_force(self, bucket, versions):
         """The limits, by name."""
@@ -158,5 +167,5 @@ class History:
 
     def _of(self, bucket):
         entity_id, resource = bucket
-        scopes = (None, None), (None, resource), (entity_id, None), (entity_id, resource)
-        return [self._levels[scope] for scope in scopes]
+        owners = None, self._plans.get(entity_id, ("plan", None)), entity_id
+        return [self._levels[owner, each] for owner in owners for each in (None, resource)]
