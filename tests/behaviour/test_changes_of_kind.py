@@ -4,8 +4,9 @@ from itertools import product
 
 import pytest
 
-from shardgate import Limit, RateLimitExceeded
-from tests.support.world import steer
+from shardgate import ConfigurationError, Limit, RateLimitExceeded
+from tests.support.wire import error
+from tests.support.world import refusal, steer
 
 DAY = 86_400
 KINDS = {
@@ -169,3 +170,37 @@ def test_a_quota_takes_no_refund_from_before_a_spell_as_a_rate(box, shards, shar
     box.admin().shrink_shards("e", "r", shards_afterwards)
     lease.release()
     assert admitted(box) == 1500
+
+
+@pytest.fixture
+def closed_in_debt(single):
+    """A spent rate has become a quota from first use, and whoever closed its shards has died."""
+    single.admin.set_limits([KINDS["rate"]()])
+    single.admin.grow_shards("e", "r", 2)
+    single.limiter.acquire("e", "r", {"n": 1}).settle({"n": 8000})
+    single.admin.set_limits([KINDS["first-use quota"]()])
+    single.wire.on("TransactWriteItems", error("AccessDeniedException"))
+    with pytest.raises(ConfigurationError):
+        single.new_limiter().acquire("e", "r", {"n": 1})
+    return single
+
+
+def test_shards_that_await_pooling_give_a_true_retry_time(closed_in_debt):
+    w = closed_in_debt
+    w.admin.set_limits([Limit.per_minute("n", 1)], "child")
+    w.admin.create_entity("e")
+    w.admin.create_entity("child", "e", cascade=True)
+    limiter = w.new_limiter()
+    w.admin.move_entity("child", None)
+    limiter.acquire("child", "r", {"n": 1})
+    w.admin.move_entity("child", "e")
+    w.clock.advance(10)  # the child refuses, so its parent is only looked at
+    assert refusal(limiter, {"n": 1}, "child").retry_after_seconds == DAY - 10
+
+
+def test_a_debt_that_is_pooled_after_its_period_begins_the_next(closed_in_debt):
+    w = closed_in_debt
+    w.clock.advance(DAY)
+    assert refusal(w.new_limiter(), {"n": 1}).retry_after_seconds == DAY
+    w.clock.advance(DAY)
+    assert w.admitted(1, {"n": 1600}, limiter=w.new_limiter()) == 1

@@ -11,6 +11,7 @@ from shardgate_core.arithmetic import (
     spendable,
 )
 from shardgate_core.keys import BucketKey
+from shardgate_core.moves import in_one_period
 from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import project
 
@@ -67,6 +68,13 @@ class Reading(NamedTuple):
 
     def admits_at_ms(self, amounts: Amounts) -> int:
         """When the request will be admitted if nobody else spends: now, later, or `NEVER_MS`."""
+        states = self.projected(self.now_ms) if len(self.states) > 1 else ()
+        if is_whole_bucket(states) and any(state.held for state in states):
+            # As pooling will leave them, or a shard in no period would seem to owe for ever.
+            return self._replace(states=in_one_period(states))._first_ready_ms(amounts)
+        return self._first_ready_ms(amounts)
+
+    def _first_ready_ms(self, amounts: Amounts) -> int:
         at_ms = self.now_ms
         outlooks: dict[str, Outlook] = {}
         for boundaries_left in reversed(range(_MOST_BOUNDARIES)):

@@ -49,7 +49,7 @@ def merge(states: Sequence[BucketState], count: int) -> list[BucketState] | None
 
     None if their rules differ, as they do while clocks disagree about the end of a period.
     """
-    states = _in_one_period(states)
+    states = in_one_period(states)
     root = next(state for state in states if state.shard == 0)
     if any((state.epoch, state.rules) != (root.epoch, root.rules) for state in states):
         return None
@@ -110,7 +110,7 @@ def _tombstone(state: BucketState) -> BucketState:
 
 def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
     """Pay each limit's debts from its other shards, and release the shards. Sums are unchanged."""
-    states = _in_one_period(states)
+    states = in_one_period(states)
     limits = {state.shard: dict(state.limits) for state in states}
     is_held = any(state.held for state in states)
     for name, term in {(r.name, state.term(r.name)) for state in states for r in state.rules}:
@@ -124,9 +124,18 @@ def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
     return [with_limits(state, limits[state.shard]) for state in opened]
 
 
-def _in_one_period(states: Sequence[BucketState]) -> list[BucketState]:
-    """A shard that has yet to join shard 0's period from first use holds tokens of that period."""
-    ends_ms = {r.name: r.until_ms for state in states if not state.shard for r in state.rules}
+def in_one_period(states: Sequence[BucketState]) -> list[BucketState]:
+    """A shard that has yet to join shard 0's period from first use holds tokens of that period.
+
+    If shard 0 has none running, any use that a shard brought from a rate begins one.
+    """
+    root = next(state for state in states if state.shard == 0)
+    ends_ms = {rule.name: rule.until_ms for rule in root.rules}
+    for state in states:
+        for rule in state.unopened_quotas:
+            if not ends_ms.get(rule.name):
+                is_used = state.limits[rule.name].tokens < state.share(rule)
+                ends_ms[rule.name] = (root.refilled_ms + rule.period_ms) * is_used
     return [open_quotas(state, ends_ms) for state in states]
 
 
