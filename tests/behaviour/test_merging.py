@@ -7,7 +7,7 @@ import pytest
 from benchmarks import virtual
 from shardgate import ConfigurationError, Limit, RateLimiterUnavailable
 from shardgate._admin import resharding
-from tests.support.wire import DROP, error, lose_reply
+from tests.support.wire import DROP, before, error, lose_reply
 from tests.support.world import steer
 
 ONE = {"n": 1}
@@ -34,14 +34,6 @@ def spend_on(world, monkeypatch, *shards, amount=10, limiter=None):
 
 def usage(world):
     return [row.consumed["n"] for row in world.admin.usage("e", "r")]
-
-
-def before(action):
-    def answer(call):
-        action()
-        return call.forward()
-
-    return answer
 
 
 def expire_tombstones(world):

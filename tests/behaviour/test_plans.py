@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardgate import ConfigurationError, Limit, RateLimitExceeded
-from tests.support.wire import lose_reply
+from shardgate import ConfigurationError, Limit, RateLimitExceeded, ResourceDisabled
+from tests.support.wire import DROP, before, lose_reply
 from tests.support.world import steer
 
 ONE = {"n": 1}
@@ -20,14 +20,6 @@ def names(count, prefix):
 @pytest.fixture
 def box(shardgate_sandbox):
     return shardgate_sandbox
-
-
-def before(action):
-    def answer(call):
-        action()
-        return call.forward()
-
-    return answer
 
 
 def test_each_level_overrides_those_below_it_by_name(box):
@@ -266,3 +258,38 @@ def test_so_is_one_on_a_plan_and_a_resource(box, order):
     first()
     with pytest.raises(ConfigurationError, match=r"at most 16 .* plan 'pro'"):
         second()
+
+
+def test_a_process_that_has_the_old_plan_does_not_undo_a_top_up_under_the_new(box):
+    admin, inline = box.admin(), [Limit.per_day("other", 5)]
+    admin.set_plan("pro", [Limit.per_day("n", 10)])
+    admin.assign_plan("e", "pro")
+    admin.top_up("e", "r", ONE)
+    stale = box.limiter()
+    stale.acquire("e", "r", ONE, limits=inline)
+    admin.set_plan("pro", [Limit.per_day("n", 1000)])
+    admin.top_up("e", "r", {"n": 500})
+    stale.acquire("e", "r", ONE, limits=inline)
+    assert admin.status("e", "r").limits["n"].balance == 509
+
+
+def test_a_kill_switch_that_has_been_read_holds_though_the_plan_has_not(single):
+    single.admin.set_plan("pro", quota(5))
+    single.admin.assign_plan("e", "pro")
+    single.admin.disable("e")
+    single.wire.on(lambda call: "#plan#" in str(call.params), DROP, times=None)
+    limiter = single.new_limiter(on_unavailable="allow", timeout=0.5)
+    for _ in range(5):
+        with pytest.raises(ResourceDisabled):
+            limiter.acquire("e", "r", ONE)
+
+
+def test_the_plan_of_an_ancestor_that_is_not_debited_is_not_read(single):
+    single.admin.set_limits(quota(5))
+    single.admin.set_plan("pro", quota(1))
+    single.admin.create_entity("org")
+    single.admin.assign_plan("org", "pro")
+    single.admin.create_entity("e", "org")
+    single.wire.take_calls()
+    assert single.admitted(9, ONE) == 5
+    assert not any("#plan#" in str(call.params) for call in single.wire.calls)

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from shardgate import MAX_SHARD_COUNT, Limit, RateLimiter, RateLimitExceeded, Repository
+from tests.support.wire import before
 from tests.support.world import START, in_threads, refusal, steer
 
 ONE = {"n": 1}
@@ -132,23 +133,16 @@ def test_the_create_race_loses_and_makes_no_token(everywhere, winner, monkeypatc
     w.admitted(3, ONE, limiter=limiter)
     records = w.stream.read()
 
-    def after(rival):
-        def answer(call):
-            rival()
-            return call.forward()
-
-        return answer
-
     def creates_shard_1(call):
         return call.operation == "PutItem" and call.key.endswith("#1")
 
     w.wire.take_calls()
     if winner == "aggregator":
-        w.wire.on(creates_shard_1, after(lambda: w.aggregate(records + w.stream.read())))
+        w.wire.on(creates_shard_1, before(lambda: w.aggregate(records + w.stream.read())))
         limiter.acquire("e", "r", ONE)
     else:
         steer(monkeypatch, 1)
-        w.wire.on(creates_shard_1, after(lambda: limiter.acquire("e", "r", ONE)))
+        w.wire.on(creates_shard_1, before(lambda: limiter.acquire("e", "r", ONE)))
         assert w.aggregate(records) == {"batchItemFailures": []}
     assert sum(map(creates_shard_1, w.wire.calls)) == 2
     status = w.admin.status("e", "r")

@@ -11,6 +11,7 @@ def test_a_plan_is_set_assigned_explained_and_audited(shardgate):
         ("pro", "llm", 2),
     ]
     assert "'acme' is on plan 'pro'" in shardgate("plans assign acme pro").out
+    assert shardgate("entity show acme --json").json["plan"] == "pro"
     assert "plan 'pro' on the resource" in shardgate("explain acme llm").out
     assert "plan 'pro': limit rpm: 90" in shardgate("audit").out
 
@@ -37,6 +38,6 @@ def test_a_diff_shows_plans_and_assignments(shardgate, tmp_path):
     lines = shardgate("apply", path).out.splitlines()
     assert {"+ plan 'free'", "+ entity 'a', plan: 'pro'"} <= set(lines)
     assert any(line.startswith("+ plan 'pro', rpm: 5") for line in lines)
-    path.write_text("entities: {a: }")
+    path.write_text("plans:\nentities: {a: }")
     lines = shardgate("plan --prune", path).out.splitlines()
     assert {"- plan 'free'", "- plan 'pro'", "- entity 'a', plan: 'pro'"} <= set(lines)

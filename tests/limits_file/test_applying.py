@@ -217,3 +217,27 @@ def test_a_17th_limit_through_a_plan_stops_it_before_any_write(single, apply, ow
 def test_a_plan_that_the_file_lacks_is_named(apply):
     with pytest.raises(ValueError, match=r":7: 'por' is not listed under 'plans'.*'pro'"):
         apply(PLANS + "entities: {a: {plan: por}}")
+
+
+def test_a_file_without_plans_prunes_none(single, apply):
+    apply(PLANS)
+    single.admin.assign_plan("a", "pro")
+    assert apply("defaults: {rpm: 9/minute}", prune=True) == 1
+    assert (single.admin.plan_of("a"), list(single.admin.list_plans())) == ("pro", ["free", "pro"])
+
+
+def test_an_entity_keeps_its_plan_until_it_has_its_own_limits(single, apply):
+    apply(PLANS + "entities: {a: {plan: pro}}")
+    single.wire.on(
+        lambda c: c.is_write and "set_limits" in str(c.params), error("AccessDeniedException")
+    )
+    with pytest.raises(ConfigurationError):
+        apply(PLANS + "entities: {a: {limits: {rpm: 5/minute}}}", prune=True)
+    assert single.admin.plan_of("a") == "pro"
+
+
+def test_a_plan_that_is_too_large_stops_it_before_any_write(single, apply):
+    resources = {f"{number:400}": {"rpm": "1/s"} for number in range(400)}
+    with pytest.raises(ValueError, match=r":1: the policy of 'pro' would take"):
+        apply({"plans": {"pro": {"resources": resources}}})
+    assert writes(single) == 0

@@ -177,3 +177,13 @@ class Wire:
 def lose_reply(call):
     call.forward()
     return DROP
+
+
+def before(action):
+    """An answer that lets `action` in first."""
+
+    def answer(call):
+        action()
+        return call.forward()
+
+    return answer

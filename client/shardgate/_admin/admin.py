@@ -155,6 +155,10 @@ class Admin:
         name = None if plan is None else check_plan_name(plan)
         self._run(plans.assign, check_entity_id(entity_id), name)
 
+    def plan_of(self, entity_id: str) -> str | None:
+        """The plan that an entity is on, whether or not it has been created."""
+        return self._run(AdminContext.document, Subject("entity", check_entity_id(entity_id))).plan
+
     def explain(self, entity_id: str, resource: str) -> Explanation:
         """Each limit that an acquire would meet, and the level that it comes from."""
         return self._run(policies.explain, self._key(entity_id, resource))

@@ -12,7 +12,7 @@ from shardgate_core.errors import ConfigurationError, DamagedShard
 from shardgate_core.keys import BucketKey, Item, Kind, item_key, partition
 from shardgate_core.schema import FORMAT_VERSION
 from shardgate_core.shards import Family
-from shardgate_core.stamps import make_stamp, stamp_versions
+from shardgate_core.stamps import stamp_versions, without_digest
 from shardgate_core.state import NO_DELTA, Amounts, BucketState, Rule
 from shardgate_core.table import Table
 
@@ -72,7 +72,8 @@ def change_now(
         table = context.table()
         while state is not None and (versions := stamp_versions(state.stamp))[scope.rank] < version:
             versions[scope.rank] = version
-            write = writes.restamp(state, make_stamp(versions), shards.new_write_id(table))
+            stamp = without_digest(state.stamp, versions)
+            write = writes.restamp(state, stamp, shards.new_write_id(table))
             state = (yield from shards.send(table, write)).state
 
     yield from for_each((yield from shard_items.read_all(context, scope)).states, restamp_one)

@@ -7,7 +7,7 @@ import typer
 
 from shardgate_core.errors import ConfigurationError
 
-from .. import ALL_RESOURCES, Entity
+from .. import Entity
 from .options import EntityId, Options, Yes, options_of
 
 app = typer.Typer(name="entity", help="Entities and their parents.", no_args_is_help=True)
@@ -31,10 +31,14 @@ def create(
 
 @app.command()
 def show(context: typer.Context, entity_id: EntityId) -> None:
-    """Show an entity's place."""
+    """Show an entity's place, and its plan."""
     options = options_of(context)
-    entity = _existing(options, entity_id)
-    _show(options, entity, [entity])
+    plan = options.admin.plan_of(entity_id)
+    entity = _existing(options, entity_id) if plan is None else options.admin.get_entity(entity_id)
+    entity = entity or Entity(entity_id)
+    row = entity.entity_id, entity.parent_id, entity.cascade, plan
+    data = vars(entity) | ({} if plan is None else {"plan": plan})
+    options.show(data, ["Entity", "Parent", "Cascade", "Plan"], [row])
 
 
 @app.command("list")
@@ -65,8 +69,9 @@ def move(
 def delete(context: typer.Context, entity_id: EntityId, yes: Yes = False) -> None:
     """Delete an entity that has no children. Its usage stays."""
     options, admin = options_of(context), options_of(context).admin
-    has_plan = admin.explain(entity_id, ALL_RESOURCES).plan is not None
-    if not (has_plan or admin.list_limits(entity_id) or admin.list_buckets(entity_id)):
+    if not (
+        admin.plan_of(entity_id) or admin.list_limits(entity_id) or admin.list_buckets(entity_id)
+    ):
         _existing(options, entity_id)
     options.confirm(f"Delete {entity_id!r}, with its limits, balances and any kill switch", yes)
     admin.delete_entity(entity_id)

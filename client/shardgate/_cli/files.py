@@ -71,6 +71,8 @@ def _plan(options: Options, file: Path, prune: bool) -> Diff:
         output.note(f"Kept, though not in the file: {found.unlisted:,}. See `plan --prune`.")
     for entity_id in found.protected:
         output.note(f"Kept {entity_id!r}: it, or an entity above or below it, is disabled.")
+    for name in found.plans_in_use:
+        output.note(f"Kept plan {name!r}: it is in use.")
     return found
 
 

@@ -65,15 +65,15 @@ class PolicyCache:
         return found is not None and found.consistent
 
     def last_known_chain(self, chain_key: ChainKey, *, in_part: bool = False) -> Chain | None:
-        """From documents of any age. An entity never read is taken to have no policy of its own.
+        """From documents of any age. An entity or a plan never read is taken to have no policy.
 
-        With `in_part`, so is a plan, a resource or the system.
+        With `in_part`, so is a resource or the system.
         """
         documents: dict[Subject, Document] = {}
         while subjects := missing_subjects(chain_key, documents):
             for subject in subjects:
                 read = self.reads.peek(subject)
-                if read is None and subject.kind != "entity" and not in_part:
+                if read is None and subject.kind in ("system", "resource") and not in_part:
                     return None
                 documents[subject] = read.document if read else Document(subject)
         return Chain(self.namespace, chain_key, documents)

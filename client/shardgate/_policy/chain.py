@@ -1,6 +1,7 @@
 """Which buckets an acquire debits."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import NamedTuple
 
 from shardgate_core.errors import ConfigurationError
@@ -11,7 +12,7 @@ from .._model.errors import ResourceDisabled
 from .._model.limit import Limit
 from .._model.validation import suggestion
 from .documents import MAX_DEPTH, SYSTEM, Document, Documents, Scope, Subject
-from .spec import BucketSpec, spec_for
+from .spec import BucketSpec, bucket_levels, spec_for
 
 # Amounts by resource.
 Demand = Mapping[str, Amounts]
@@ -55,19 +56,19 @@ class Chain:
         self.links: list[Link] = []
         self.names: dict[str, set[str]] = {resource: set() for resource in chain_key.resources}
         self.disabled: BucketKey | None = None
-        reached = True
-        for entity in lineage(chain_key.entity_id, documents):
+        line = lineage(chain_key.entity_id, documents)
+        resources = *chain_key.resources, ALL_RESOURCES
+        for entity_id, resource in product((entity.subject.name for entity in line), resources):
+            if any(level.disabled for level in bucket_levels(entity_id, resource, documents)):
+                self.disabled = self.disabled or BucketKey(namespace, entity_id, resource)
+        for entity in reached_by_cascade(line):
             own = entity.subject.name == chain_key.entity_id
             specs: dict[str, BucketSpec] = {}
-            for resource in (*chain_key.resources, ALL_RESOURCES):
+            for resource in resources:
                 key = BucketKey(namespace, entity.subject.name, resource)
                 inline = chain_key.inline if own and resource == chain_key.resources[0] else ()
-                spec = specs[resource] = spec_for(key, documents, inline)
-                if spec.policy.disabled:
-                    self.disabled = self.disabled or key
-            if reached:
-                self._add_links(specs, OWN_USE if own else DESCENDANTS_USE)
-            reached = reached and entity.cascade
+                specs[resource] = spec_for(key, documents, inline)
+            self._add_links(specs, OWN_USE if own else DESCENDANTS_USE)
 
     def _add_links(self, specs: dict[str, BucketSpec], counter_prefix: str) -> None:
         spanning = specs.pop(ALL_RESOURCES)
@@ -116,10 +117,16 @@ def lineage(entity_id: str, documents: Documents) -> list[Document]:
     return line
 
 
+def reached_by_cascade(line: list[Document]) -> list[Document]:
+    """The start of a `lineage`, whose buckets a request debits."""
+    last = next((position for position, entity in enumerate(line) if not entity.cascade), len(line))
+    return line[: last + 1]
+
+
 def missing_subjects(chain_key: ChainKey, documents: Documents) -> list[Subject]:
     """What must be read next for `documents` to be enough for a `Chain`."""
     line = lineage(chain_key.entity_id, documents)
     next_id = line[-1].parent_id if line else chain_key.entity_id
     wanted = chain_key.shared_subjects() + ([] if next_id is None else [Subject("entity", next_id)])
-    wanted += filter(None, (entity.plan_subject for entity in line))
+    wanted += filter(None, (entity.plan_subject for entity in reached_by_cascade(line)))
     return [subject for subject in dict.fromkeys(wanted) if subject not in documents]

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import ALL_RESOURCES, BucketKey
-from shardgate_core.stamps import has_newer_level, make_stamp, stamp_versions, with_plan
+from shardgate_core.stamps import has_newer_level, make_stamp, with_plan, without_digest
 from shardgate_core.state import NEVER_MS, BucketState, Rule, Sizing
 from shardgate_core.table import Table
 
@@ -122,7 +122,7 @@ class BucketSpec(NamedTuple):
             return tuple(rules[name] for name in sorted(rules))
 
         # No caller's digest matches, so the next one sizes the bucket for itself.
-        return Sizing(make_stamp(stamp_versions(sizing.stamp)), sizing.epoch, rules_at)
+        return Sizing(without_digest(sizing.stamp), sizing.epoch, rules_at)
 
 
 def subjects_to_read(key: BucketKey, documents: Documents) -> list[Subject]:
@@ -141,14 +141,20 @@ def read_policy(table: Table, key: BucketKey) -> Flow[dict[Subject, Document]]:
     return documents
 
 
+def bucket_levels(entity_id: str, resource: str, documents: Documents) -> tuple[Level, ...]:
+    """Those of `scopes_of`, which carry the switches."""
+    entity = documents[Subject("entity", entity_id)]
+    return (
+        documents[SYSTEM].level(EVERY_RESOURCE),
+        documents[Scope(None, resource).subject].level(resource),
+        entity.level(EVERY_RESOURCE),
+        entity.level(resource),
+    )
+
+
 def spec_for(key: BucketKey, documents: Documents, inline: tuple[Limit, ...] = ()) -> BucketSpec:
     entity = documents[Subject("entity", key.entity_id)]
-    levels = (  # as in `scopes_of`
-        documents[SYSTEM].level(EVERY_RESOURCE),
-        documents[Scope(None, key.resource).subject].level(key.resource),
-        entity.level(EVERY_RESOURCE),
-        entity.level(key.resource),
-    )
+    levels = bucket_levels(key.entity_id, key.resource, documents)
     plan = None
     if subject := entity.plan_subject:
         level_of = documents[subject].level

@@ -16,7 +16,7 @@ class PlanDiff(NamedTuple):
     deletions: list[PlanDeletion]
     final: Plans
     final_assignments: dict[str, str]
-    unlisted: int
+    unlisted: list[str]  # the plans that stay, though the file lacks them
 
 
 class StoredPlans(NamedTuple):
@@ -37,6 +37,7 @@ def diff_plans(
     found: StoredPlans, wanted: Wanted, deleted_entities: Collection[str], *, prune: bool
 ) -> PlanDiff:
     stored, assigned = found
+    prune = prune and wanted.has_say_on_plans
     kept = {} if prune and wanted.has_say_on_entities else assigned
     listed = {e: member.plan for e, member in wanted.entities.items() if member.plan is not None}
     final_assignments = kept | listed
@@ -60,7 +61,7 @@ def diff_plans(
         deletions=[PlanDeletion(name) for name in stored if name not in final],
         final=final,
         final_assignments=final_assignments,
-        unlisted=len(final.keys() - wanted.plans.keys()),
+        unlisted=sorted(final.keys() - wanted.plans.keys()) if wanted.has_say_on_plans else [],
     )
 
 

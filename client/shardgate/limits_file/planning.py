@@ -1,7 +1,7 @@
 """The changes that take a table to what a file asks for, in an order that works."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardgate_core.errors import ConfigurationError
@@ -10,10 +10,11 @@ from .._admin.admin import Admin
 from .._admin.entities import Entity
 from .._admin.stored_limits import crowded_buckets, crowding_message, with_plans
 from .._policy import documents
-from .._policy.documents import MAX_DEPTH, Scope, Subject
+from .._policy.documents import EVERY_RESOURCE, MAX_DEPTH, Scope, Subject
 from .changes import Change, EntityChange, LimitsChange
 from .plan_changes import PlanDiff, diff_plans, read_plans
 from .reading import Limits, Wanted
+from .syntax import Node
 
 Entities = Mapping[str, Entity]
 
@@ -22,6 +23,7 @@ class Diff(NamedTuple):
     changes: list[Change]
     unlisted: int  # the entities, limits and plans that are stored, are not in the file, and stay
     protected: list[str]  # the entities that pruning leaves in place, for a kill switch's sake
+    plans_in_use: Sequence[str] = ()  # which pruning leaves too
 
 
 def make_diff(admin: Admin, wanted: Wanted, *, prune: bool) -> Diff:
@@ -73,20 +75,19 @@ def make_diff(admin: Admin, wanted: Wanted, *, prune: bool) -> Diff:
     moves.sort(key=lambda change: change.depth)  # parents first
     deletions.sort(key=lambda change: -change.depth)  # children first
 
-    changes: list[Change] = [
-        *plans.edits,
-        *moves,
-        *plans.assignments,
-        *edits,
-        *deletions,
-        *plans.deletions,
-    ]
+    # An entity gets its new limits before it loses its old, so a run that stops leaves no gap.
+    joining = [change for change in plans.assignments if change.plan_after is not None]
+    leaving = [change for change in plans.assignments if change.plan_after is None]
+    changes: list[Change] = [*plans.edits, *moves, *joining, *edits]
+    changes += [*leaving, *deletions, *plans.deletions]
     left = placed.keys() - wanted.entities.keys() if wanted.has_say_on_entities else set()
     if prune:
-        return Diff(changes, plans.unlisted, sorted(left))
+        return Diff(changes, 0, sorted(left), plans.unlisted)
     managed = [x for s, x in final.items() if wanted.has_say_on_entities or s.entity_id is None]
     listed_limits = sum(len(level.limits) for level in wanted.levels.values())
-    return Diff(changes, len(left) + sum(map(len, managed)) - listed_limits + plans.unlisted, [])
+    return Diff(
+        changes, len(left) + sum(map(len, managed)) - listed_limits + len(plans.unlisted), []
+    )
 
 
 def _listed_entities(
@@ -127,6 +128,9 @@ def _check_plans_fit(wanted: Wanted, final: Mapping[Scope, Limits], plans: PlanD
     """Each plan under the shared levels, and then each entity with its plan."""
     if not plans.final:
         return
+    for name, levels in wanted.plans.items():
+        for level in list(levels.values())[:1]:
+            _check_bytes(Subject("plan", name), plans.final[name], level.node)
     shared = {scope: limits for scope, limits in final.items() if scope.entity_id is None}
     assigned = {e: plans.final[name] for e, name in plans.final_assignments.items()}
     for owner, names, plan_of in [
@@ -145,15 +149,20 @@ def _check_sizes(wanted: Wanted, final: Mapping[Scope, Limits]) -> None:
     for scopes in crowded_buckets(final):
         for level in filter(None, map(wanted.levels.get, reversed(scopes))):
             raise level.node.error(crowding_message(final, scopes))
-    by_subject: dict[Subject, dict[str, documents.Level]] = defaultdict(dict)
+    by_entity: dict[str | None, dict[str | None, Limits]] = defaultdict(dict)
     for scope, limits in final.items():
-        # As large as the version and the time of the change will make it.
-        by_subject[scope.subject][scope.level_key] = documents.Level(
-            10**6, tuple(limits.values()), 10**13
-        )
+        by_entity[scope.entity_id][scope.resource] = limits
     for entity_id, member in wanted.entities.items():
-        subject = Subject("entity", entity_id)
-        try:
-            documents.encode("", documents.Document(subject, 1, by_subject[subject], True))
-        except ConfigurationError as error:
-            raise member.node.error(str(error)) from None
+        _check_bytes(Subject("entity", entity_id), by_entity[entity_id], member.node)
+
+
+def _check_bytes(subject: Subject, by_resource: Mapping[str | None, Limits], node: Node) -> None:
+    # As large as the version and the time of the change will make each level.
+    levels = {
+        resource or EVERY_RESOURCE: documents.Level(10**6, tuple(limits.values()), 10**13)
+        for resource, limits in by_resource.items()
+    }
+    try:
+        documents.encode("", documents.Document(subject, 1, levels, True))
+    except ConfigurationError as error:
+        raise node.error(str(error)) from None

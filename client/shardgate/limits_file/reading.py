@@ -41,6 +41,7 @@ class Wanted:
     plans: dict[str, dict[str | None, StatedLevel]] = field(default_factory=dict)
     # A file with plans and no `entities` leaves those to the application, even when pruning.
     has_say_on_entities: bool = True
+    has_say_on_plans: bool = False  # likewise, one with no `plans`
 
 
 def read_file(path: str | os.PathLike[str]) -> Wanted:
@@ -55,6 +56,7 @@ def read_file(path: str | os.PathLike[str]) -> Wanted:
         fields = node.fields(TIER_KEYS)
         wanted.plans[name] = _levels(fields.get("limits"), fields.get("resources"))
     wanted.has_say_on_entities = "entities" in sections or "plans" not in sections
+    wanted.has_say_on_plans = "plans" in sections
     tiers = {}
     for key, node in _pairs(sections.get("tiers")):
         fields = node.fields(TIER_KEYS)

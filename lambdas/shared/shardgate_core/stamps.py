@@ -18,6 +18,16 @@ def with_plan(stamp: str, name_digest: str, version: int) -> str:
     return f"{stamp}@{name_digest}.{version}"
 
 
+def without_digest(stamp: str, versions: Iterable[int] | None = None) -> str:
+    """An administrator's stamp, which no client's matches: it says only how new the policy is."""
+    _, at, plan = stamp.partition("@")
+    return make_stamp(versions or stamp_versions(stamp)) + at + plan
+
+
+def has_digest(stamp: str) -> bool:
+    return not stamp.partition("@")[0].endswith(":")
+
+
 def stamp_versions(stamp: str) -> list[int]:
     return [int(version) for version in stamp.partition(":")[0].split(".")]
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import Final, NamedTuple
 
-from . import families
+from . import families, stamps
 from .keys import BucketKey
 
 Amounts = Mapping[str, int]
@@ -155,7 +155,7 @@ class BucketState(NamedTuple):
     @property
     def is_restamped(self) -> bool:
         """Whether an administrator wrote its stamp, which then says nothing of its rules."""
-        return self.stamp.endswith(":")
+        return not stamps.has_digest(self.stamp)
 
     @property
     def lineage(self) -> str:

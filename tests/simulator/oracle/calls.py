@@ -209,8 +209,6 @@ class CallChecks:
         versions = versions_of(stamp)
         since_ms = self._policy_since_ms(claim.process, claim.debits_since_ms)
         oldest = self._history.versions_at(bucket, since_ms)
-        if stamp.endswith(":"):  # an administrator's, which leaves the plan out
-            versions = (*versions[:2], *oldest[2:4], *versions[4:])
         if any(used < least for used, least in zip(versions, oldest, strict=True)):
             raise Violation("stale policy", f"{bucket} admitted under {versions}, not {oldest}")
 

@@ -20,7 +20,7 @@ class Write:
         self.is_merge = old is not None and new.family != old.family
 
         # A stamp without a digest only closes the fast path: the shard is sized as before.
-        self.versions = None if new.stamp.endswith(":") else versions_of(new.stamp)
+        self.versions = None if new.is_restamped else versions_of(new.stamp)
         self.charged = {}  # by limit name; negative for a refund
         for counter, total in () if self.is_merge else new.counters.items():
             if moved := total - (old.counters.get(counter, 0) if old else 0):
