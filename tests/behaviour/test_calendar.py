@@ -154,3 +154,16 @@ def test_a_retry_time_far_ahead_takes_little_work(shardgate_sandbox, policy_has_
     assert 38 < refusals[0].retry_after_seconds / 86_400 < 40
     box.advance(refusals[0].retry_after_seconds)
     box.limiter().acquire("e", "r", both)
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_spent_monthly_quota_beside_one_by_the_minute_gives_a_retry_time(
+    shardgate_sandbox, shards
+):
+    box = shardgate_sandbox
+    box.admin().set_limits(
+        [Limit.quota("a", 10, reset="minute"), Limit.quota("b", 5, reset="month")]
+    )
+    box.admin().grow_shards("e", "r", shards)
+    box.limiter().acquire("e", "r", {"a": 5, "b": 5})
+    assert refusal(box.limiter(), {"a": 1, "b": 1}).retry_after_seconds == 31 * 86_400

@@ -34,7 +34,9 @@ def limits(draw, name):
 def sizings(draw, version):
     both, is_inline = (draw(limits("a")), draw(limits("b"))), draw(st.booleans())
     level = Level(version, () if is_inline else both, START_MS + version)
-    return Policy([level], both if is_inline else (), spans=False).sizing
+    return Policy(
+        [Level(), Level(), Level(), level], None, both if is_inline else (), spans=False
+    ).sizing
 
 
 @st.composite
@@ -54,18 +56,23 @@ def readings(draw):
 @settings(seeded, max_examples=300)
 @given(readings(), st.dictionaries(st.sampled_from("ab"), st.integers(0, 120_000), min_size=1))
 def test_the_answer_is_that_of_looking_at_every_stretch(reading, wanted):
-    with patch.object(Outlook, "rules_out", return_value=False):
+    with (
+        patch.object(Outlook, "rules_out", return_value=False),
+        patch("shardgate._bucket.reading._next_needed_reset_ms", return_value=0),
+    ):
         expected_ms = reading.admits_at_ms(wanted)
     horizon_ms = START_MS + 40 * 24 * HOUR_MS  # the search gives up some way beyond
     assert min(reading.admits_at_ms(wanted), horizon_ms) == min(expected_ms, horizon_ms)
 
 
-def test_one_shard_may_cover_a_request_while_the_bucket_is_in_debt():
+def test_a_retry_time_is_the_whole_bucket_s_though_one_shard_may_admit_sooner():
     limit = Limit.per_day("a", 100).during("22:00-06:00", 200)
-    sizing = Policy([Level(1, (limit,), START_MS)], (), spans=False).sizing
+    sizing = Policy([Level(1, (limit,), START_MS), *[Level()] * 3], None, (), spans=False).sizing
     full = transitions.first_shard(KEY, sizing, START_MS, 1)._replace(shard_count=2)
     states = [
         transitions.with_tokens(full._replace(shard=shard), {"a": tokens})
         for shard, tokens in enumerate([-100_000, -5_000_000])
     ]
-    assert Reading(KEY, sizing, states, START_MS).admits_at_ms({"a": 1}) < START_MS + 48 * HOUR_MS
+    reading, later_ms = Reading(KEY, sizing, states, START_MS), START_MS + 72 * HOUR_MS
+    assert reading.admits_at_ms({"a": 1}) > START_MS + 40 * 24 * HOUR_MS
+    assert reading._replace(now_ms=later_ms).admits_at_ms({"a": 1}) == later_ms

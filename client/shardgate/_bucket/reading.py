@@ -88,6 +88,9 @@ class Reading(NamedTuple):
             end_ms = min(state.boundary_ms for state in states)
             if ready_ms < end_ms or end_ms == NEVER_MS:
                 break
+            if (reset_ms := _next_needed_reset_ms(states, amounts)) > end_ms:
+                at_ms, outlooks = reset_ms, {}  # past any number of another limit's periods
+                continue
             outlooks = {
                 rule.name: Outlook(rule.name, self.states, states, at_ms)
                 for rule in states[0].rules
@@ -167,6 +170,18 @@ def _ready_ms(states: list[BucketState], amounts: Amounts, now_ms: int, may_swee
         return now_ms if may_sweep and is_worth_it else alone_ms
     together_ms = max(pooled_covered_at_ms(states, *want, now_ms) for want in wanted.items())
     return alone_ms if alone_ms - together_ms <= short_wait_ms else together_ms
+
+
+def _next_needed_reset_ms(states: list[BucketState], amounts: Amounts) -> int:
+    """Before this, some quota cannot cover the request. 0 if each one can."""
+    resets_ms = [0]
+    for rule in states[0].rules:
+        if rule.is_quota and not rule.soft and rule.name in amounts:
+            limits = [state.limits[rule.name] for state in states]
+            tokens = [limit.tokens for limit in limits]
+            if max(sum(tokens), *tokens) < amounts[rule.name]:
+                resets_ms.append(min(limit.rule.until_ms or NEVER_MS for limit in limits))
+    return max(ms for ms in resets_ms if ms < NEVER_MS)
 
 
 def _out_of_debt_ms(states: list[BucketState], amounts: Amounts, now_ms: int) -> int:
