@@ -11,7 +11,6 @@ from shardgate import Limit
 from shardgate_core import codec
 from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BUCKET_SORT_KEY
-from tests.simulator.oracle.violation import Violation
 from tests.simulator.scenario import FOCUSES, seeds_with
 from tests.simulator.world import simulate
 
@@ -23,9 +22,9 @@ def soak(arguments):
     for seed in seeds_with(focus, first) if focus else itertools.count(first):
         try:
             counts.update(simulate(seed).counts)
-        except Violation as violation:
+        except Exception as error:  # a fault of the oracle's own must not end a long run
             failures += 1
-            print(f"seed {seed}: {violation}", *violation.__notes__, sep="; ", flush=True)
+            print(f"seed {seed}: {error!r}", *getattr(error, "__notes__", ()), sep="; ", flush=True)
         counts["seeds"] += 1
         if counts["seeds"] % 25 == 0:
             print(f"{counts['operations']:,} operations by seed {seed}", flush=True)

@@ -16,7 +16,8 @@ def check_merge(writes, specs, skew_ms):
     if before != after:
         raise Violation("usage", f"a merge of {bucket} turned {before} into {after}")
     heirs = [write.new for write in writes if not write.new.is_tombstone]
-    names = [name for name in specs if _stands_throughout(name, writes)]
+    in_force = [rule.name for rule in heirs[0].rules]  # none of them, under a bypass
+    names = [name for name in in_force if name in specs and _stands_throughout(name, writes)]
     for name in names:
         held = sum(heir.limits[name].tokens for heir in heirs)
         least, most = (
