@@ -30,6 +30,7 @@ class Claim:
     ended_ms: float = math.inf
     held: dict = field(default_factory=dict)  # once granted: by bucket and limit name
     forced: dict = field(default_factory=dict)  # of an adjustment, likewise
+    refunded: dict = field(default_factory=dict)
     request: object = None  # of an acquire
     meters: list = field(default_factory=list)  # of its process's own, that count it
     # How old the images, and the policy, behind its answer may be.
@@ -163,12 +164,13 @@ class CallChecks:
             if amount > lease.held[key]:
                 claim.forced[key] = amount - lease.held[key]
             else:
-                refund = lease.held[key] - amount
+                refund = claim.refunded[key] = lease.held[key] - amount
                 self._held[claim.process, *key] -= refund
-                if self.expired_ms[key[0]] >= lease.started_ms:
-                    self._too_late[claim.process, *key] += refund
 
     def after_adjustment(self, claim, result):
+        for key, refund in claim.refunded.items():
+            if self.expired_ms[key[0]] >= claim.lease.started_ms:
+                self._too_late[claim.process, *key] += refund
         for key, amount in claim.forced.items():
             if not isinstance(result, Exception):
                 self._held[claim.process, *key] += amount
