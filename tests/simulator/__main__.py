@@ -22,9 +22,9 @@ def soak(arguments):
     for seed in seeds_with(focus, first) if focus else itertools.count(first):
         try:
             counts.update(simulate(seed).counts)
-        except Exception as error:  # a fault of the oracle's own must not end a long run
+        except (Violation, Exception) as error:  # the oracle's own faults must not end a long run
             failures += 1
-            print(f"seed {seed}: {error!r}", *getattr(error, "__notes__", ()), sep="; ", flush=True)
+            print(f"seed {seed}: {error}", *getattr(error, "__notes__", ()), sep="; ", flush=True)
         counts["seeds"] += 1
         if counts["seeds"] % 25 == 0:
             print(f"{counts['operations']:,} operations by seed {seed}", flush=True)
