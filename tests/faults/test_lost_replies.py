@@ -149,3 +149,22 @@ def test_a_create_is_recognised_after_its_write_id_is_forgotten(w, attempts_lost
     w.wire.on("PutItem", land_and_be_forgotten)
     w.limiter.acquire("e", "r", THREE)
     assert w.balance("n") == 3
+
+
+@pytest.mark.parametrize("reset", ["hour", "1h"])
+@pytest.mark.parametrize(("seconds", "left"), [(1, 98), (3600, 99)])
+def test_a_resent_debit_that_finds_a_later_image_is_refunded_in_its_own_period_alone(
+    single, reset, seconds, left
+):
+    single.admin.set_limits([Limit.quota("n", 100, reset=reset)])
+    single.limiter.acquire("e", "r", {"n": 1})
+
+    def lose_it_to_a_rewrite(call):
+        call.forward()
+        single.clock.advance(seconds)
+        single.new_limiter(wcu_per_second=5).acquire("e", "r", {"n": 1})
+        return DROP
+
+    single.wire.on("UpdateItem", lose_it_to_a_rewrite)
+    single.limiter.acquire("e", "r", {"n": 30}).release()
+    assert single.balance("n") == left

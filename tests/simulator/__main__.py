@@ -11,6 +11,7 @@ from shardgate import Limit
 from shardgate_core import codec
 from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BUCKET_SORT_KEY
+from tests.simulator.oracle.violation import Violation
 from tests.simulator.scenario import FOCUSES, seeds_with
 from tests.simulator.world import simulate
 

@@ -8,7 +8,7 @@ from shardgate_core.arithmetic import overdrawn_soft_limits
 from shardgate_core.effects import Flow, Sleep, run_all
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.shards import Family, Written
-from shardgate_core.state import NO_DELTA, Amounts, BucketState, Delta
+from shardgate_core.state import NO_DELTA, Amounts, BucketState, Delta, Rule
 from shardgate_core.table import Table
 
 from .._model.settings import Settings
@@ -145,8 +145,9 @@ class Bucket:
         ):
             return Debited(state, terms_of(state))
         # A resend found its id on a later image, which may be of another policy or quota period.
-        rates = {r.name for r in target.rules if not r.is_quota and state.stamp == target.stamp}
-        return Debited(state, {name: state.term(name) for name in rates})
+        rules = target.rules if state.stamp == target.stamp else ()
+        names = [r.name for r in rules if _is_period_of(state.limits[r.name].rule, r, now_ms)]
+        return Debited(state, {name: state.term(name) for name in names})
 
     def debit(self, before: BucketState, after: BucketState, delta: Delta) -> Flow[Debited]:
         """Debit a shard whose image is `before`: blind if that will do, else with a refill."""
@@ -253,3 +254,12 @@ class Bucket:
         if written.state is not None:
             self.note(written.state)
         return written
+
+
+def _is_period_of(stored: Rule, expected: Rule, debited_ms: int) -> bool:
+    """Whether a debit fell in the period that a later image shows. It passed, so in none before."""
+    if not stored.is_quota:
+        return True
+    if stored.period_ms:  # from first use
+        return 0 < stored.until_ms <= debited_ms + stored.period_ms
+    return stored.until_ms == expected.until_ms
