@@ -158,3 +158,19 @@ def test_reset_mends_a_damaged_tombstone(w):
     w.admin.reset("e", "r")
     w.admin.grow_shards("e", "r", 2)
     assert w.balance("n") == 100
+
+
+def test_an_update_that_the_damage_made_invalid_names_it_though_it_is_mended_by_then(
+    w, monkeypatch
+):
+    damage(w, "no w0")
+
+    def fail_then_mend(call):
+        reply = call.forward()
+        w.admin.reset("e", "r")
+        return reply
+
+    w.wire.on("UpdateItem", fail_then_mend)
+    steer(monkeypatch, 1)
+    with pytest.raises(ConfigurationError, match=SHARD_1):
+        w.limiter.acquire("e", "r", ONE)

@@ -74,14 +74,15 @@ def try_to_send(table: Table, write: writes.Write, *, raise_hot: bool = False) -
 def _cause_of(table: Table, write: writes.Write, error: ShardgateError) -> Flow[ShardgateError]:
     """DynamoDB calls an update invalid if the item lacks an operand, and does not name the item."""
     is_invalid = isinstance(error, ConfigurationError) and error._aws_code == "ValidationException"
-    if is_invalid and "Key" in write.params:
-        try:
-            for item in (yield from table.get([write.params["Key"]])):
-                codec.decode(item)
-        except DamagedShard as damage:
-            return damage
-        except ShardgateError:
-            return error
+    if not (is_invalid and "Key" in write.params):
+        return error
+    if "attribute that does not exist" in str(error):  # true even if it has been mended since
+        return DamagedShard.at(write.params["Key"]["PK"]["S"], "lacks an attribute")
+    try:
+        for item in (yield from table.get([write.params["Key"]])):
+            codec.decode(item)
+    except ShardgateError as found:
+        return found if isinstance(found, DamagedShard) else error
     return error
 
 
