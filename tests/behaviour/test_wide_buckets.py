@@ -143,3 +143,13 @@ def test_a_refusal_says_when_tokens_are_held_back(box):
     refused = refusal(box.limiter(), {"n": 90})
     assert "spread over shards of which none has 90" in str(refused)
     assert refused.headers()["RateLimit"] == '"n";a=0;w=34'
+
+
+@pytest.mark.parametrize(("shards", "seconds_late"), [(2, 19.5), (16, 250)])
+def test_a_retry_that_is_late_is_not_made_to_wait_for_one_shard(box, shards, seconds_late):
+    grown(box, Limit.per_hour("n", 3600), shards)
+    limiter = box.limiter()
+    limiter.acquire("e", "r", {"n": 3600})
+    assert refusal(limiter, {"n": 20}).retry_after_seconds == 20
+    box.advance(20 + seconds_late)
+    assert passes(limiter, 20)

@@ -166,6 +166,9 @@ def _ready_ms(states: list[BucketState], amounts: Amounts, now_ms: int, may_swee
         return alone_ms
     short_wait_ms = _short_wait_ms(states)
     if alone_ms - now_ms <= short_wait_ms:
+        # A caller who was told to come when the shards together cover it may be a little late.
+        if _covered_together(states, wanted, alone_ms - short_wait_ms - 1):
+            return now_ms
         is_worth_it = all(_is_worth_sweeping(states, *want, now_ms) for want in wanted.items())
         return now_ms if may_sweep and is_worth_it else alone_ms
     together_ms = max(pooled_covered_at_ms(states, *want, now_ms) for want in wanted.items())
@@ -196,6 +199,14 @@ def _out_of_debt_ms(states: list[BucketState], amounts: Amounts, now_ms: int) ->
         return now_ms
     times_ms = (pooled_covered_at_ms(states, name, amounts[name], now_ms) for name in owed)
     return max(times_ms, default=now_ms)
+
+
+def _covered_together(states: list[BucketState], wanted: Amounts, at_ms: int) -> bool:
+    """False if a shard has been written since."""
+    return all(state.anchor_ms <= at_ms for state in states) and all(
+        sum(balance(state, state.limits[name], at_ms) for state in states) >= amount
+        for name, amount in wanted.items()
+    )
 
 
 def _is_worth_sweeping(states: list[BucketState], name: str, amount: int, now_ms: int) -> bool:

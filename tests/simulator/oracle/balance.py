@@ -26,6 +26,11 @@ def part_of(spec, shard_count):
     return Part(math.floor(min(shares)), math.ceil(max(shares)), min(rates), max(rates))
 
 
+def _early(write, part):
+    """What an item shows ahead of time, because the clock that refilled it was ahead."""
+    return part.most_per_ms * max(0, write.new.refilled_ms - write.now_ms)
+
+
 class Mark(NamedTuple):
     """The least that the shard held just after a write, and under which terms."""
 
@@ -70,10 +75,11 @@ class Balance:
         """Of a shard that a merge leaves. Any earlier debit may be refunded to shard 0."""
         first, new = absorbed[0], write.new
         heir, spec = cls(first._name, first._skew_ms), spec or first.marks[-1].spec
-        limit, per_ms = new.limits[heir._name], part_of(spec, new.shard_count).most_per_ms
+        limit, part = new.limits[heir._name], part_of(spec, new.shard_count)
         until_ms = limit.rule.until_ms if spec.quota_ms else 0
-        heir.marks = [Mark(write.now_ms, limit.tokens, spec, new.shard_count, new.epoch, until_ms)]
-        heir.most = limit.tokens + per_ms * max(0, write.now_ms - new.refilled_ms) + 1
+        least = limit.tokens - _early(write, part)
+        heir.marks = [Mark(write.now_ms, least, spec, new.shard_count, new.epoch, until_ms)]
+        heir.most = limit.tokens + part.most_per_ms * max(0, write.now_ms - new.refilled_ms) + 1
         heir._refilled_ms = new.refilled_ms
         for balance in absorbed if new.shard == 0 else ():
             heir._refundable.update(balance._refundable)
@@ -123,7 +129,8 @@ class Balance:
         # What the item shows can be spent. But a refund may lift it above what a rate would hold
         # had the debit never been made, and only a rewrite lets that go on accruing.
         if spec.quota_ms or write.is_rewrite:
-            least = max(least, limit.tokens + (new.split_off[name] if write.was_split else 0))
+            stored = limit.tokens + (new.split_off[name] if write.was_split else 0)
+            least = max(least, stored - _early(write, part))
         self.marks.append(Mark(now_ms, least, spec, count, new.epoch, until_ms))
 
     def split(self, write):
@@ -147,7 +154,7 @@ class Balance:
         part = part_of(last.spec, last.shard_count)
         on_the_way = part.most_per_ms * max(0, write.now_ms - write.new.refilled_ms)
         self.most = stored + on_the_way - excess
-        self.marks[-1] = last._replace(least=stored + shortfall)
+        self.marks[-1] = last._replace(least=stored - _early(write, part) + shortfall)
 
     def _carry_over(self, write, spec, part, until_ms, changed_ms):
         """Bring `most` up to this write and its terms. Returns the least, likewise."""
