@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardgate import AsyncRateLimiter, Limit, RateLimiterUnavailable
+from benchmarks import virtual
+from shardgate import AsyncRateLimiter, Limit, RateLimiterUnavailable, RateLimitExceeded
 from tests.support.world import wait_until
 
 ONE = {"n": 1}
@@ -101,3 +103,13 @@ def test_cancelling_the_first_caller_strands_nobody_and_costs_nothing(single):
 
     asyncio.run(run())
     assert single.balance("n") == 94
+
+
+def test_a_backlog_on_a_fast_rate_is_refused_rather_than_left_to_time_out():
+    world, outcomes = virtual.World([Limit.per_second("n", 200, burst=5)]), Counter()
+    client = virtual.Client(world)
+    for count in (1, 600):
+        for _ in range(count):
+            client.request("e", {"n": 1}, lambda request, error: outcomes.update([type(error)]))
+        world.finish()
+    assert outcomes.keys() == {type(None), RateLimitExceeded}

@@ -20,6 +20,7 @@ from .steps import Opening, Step
 from .withdrawals import Cost, Debit, Result, Withdrawal, delta_of, typical_of
 
 _SHARDS_TRIED: Final = 3
+_LATE: Final = 1 / 4  # of `timeout`
 
 
 class Batch:
@@ -34,6 +35,7 @@ class Batch:
         self._bucket = bucket
         self._withdrawals = withdrawals
         self._give_back = give_back
+        self._began = bucket.table.env.monotonic()
         self._route: Route = "local"
         self._doubled_to: int | None = None  # until a result has told of it
 
@@ -118,9 +120,21 @@ class Batch:
                     advanced = transitions.leave_room(state, advanced, refund_room, delta.tokens)
                     debited = yield from bucket.debit(state, advanced, delta)
                     if debited.applied:
-                        return (yield from self._grant(chosen, debited))
+                        yield from self._grant(chosen, debited)
+                        return self._refuse_backlog(debited.state, now_ms)
                     found = debited.state
                     refund_room = steps.room_for_refunds(state, found)
+
+    def _refuse_backlog(self, state: BucketState | None, debited_ms: int) -> None:
+        """Each write of a fast rate finds tokens for a few more, so that the rest would wait until
+        they timed out. After a while, they are judged by what the last write left.
+        """
+        bucket = self._bucket
+        is_late = bucket.table.env.monotonic() - self._began > bucket.settings.timeout * _LATE
+        if is_late and state is not None and state.shard_count == 1:
+            for debit in _debits(self._pending()):
+                if refusal := bucket.view.judge(bucket.spec, [state], debit.amounts, debited_ms):
+                    self._finish(debit, failure=refusal)
 
     def _survey(self) -> Flow[None]:
         """Look at the shards not known to be short, then refuse, or go where the tokens are."""

@@ -225,6 +225,8 @@ class CallChecks:
         if isinstance(error, RateLimiterUnavailable):
             return self._may_time_out(claim)
         if isinstance(error, ResourceDisabled):
+            if claim.request and claim.request.is_degraded:  # by the policy last read, however old
+                since_ms = 0
             lines = self._hierarchy.lines_since(claim.entity_id, since_ms)
             buckets = [(e, resource) for line in lines for e in line for resource in claim.demand]
             return any(lv.disabled for b in buckets for lv in history.levels_since(b, since_ms))
