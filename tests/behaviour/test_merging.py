@@ -370,3 +370,11 @@ def test_on_a_slow_table_a_merge_never_costs_a_request_its_answer(monkeypatch, c
         world.finish()
         world.now += 31
     assert (errors, world.shard_count("e")) == ([None] * 3, count)
+
+
+def test_a_merge_does_not_take_its_own_writes_for_demand(single):
+    single.admin.set_limits([Limit.per_minute("n", 100)])
+    single.admin.grow_shards("e", "r", 2, hold_seconds=0)
+    single.clock.advance(600)
+    single.new_limiter(wcu_per_second=4).acquire("e", "r", {"n": 1})
+    assert single.admin.status("e", "r").shard_count == 1

@@ -104,7 +104,7 @@ def test_a_destructive_step_waits_for_a_yes(shardgate, admin, single, monkeypatc
         ("top-up e r calls=-5", 2, "not an amount"),
         ("grow-shards e r 3 -y", 2, "power of two"),
         ("grow-shards e r 2 --hold-seconds -1 -y", 2, "--hold-seconds"),
-        ("grow-shards e r 2 --hold-seconds 9999999999 -y", 2, "hold_seconds must be between"),
+        ("grow-shards e r 2 --hold-seconds 9999999999 -y", 2, "316224000"),
         ("shrink-shards e r 3 -y", 2, "power of two"),
         ("disable -y", 2, "--entity, --resource or both"),
         ("entity delete nobody -y", 1, "unknown entity"),

@@ -103,6 +103,9 @@ def read_everything(admin):
     admin.list_entities()
     admin.list_children("org")
     admin.audit()
+    admin.get_plan("pro")
+    admin.list_plans()
+    admin.plan_of("key")
     for scope in ({"entity_id": "key"}, {"resource": "llm"}):
         admin.list_buckets(**scope)
         admin.usage(**scope)
@@ -112,6 +115,8 @@ def set_up(admin):
     admin.set_limits(LIMITS)
     admin.create_entity("org")
     admin.create_entity("key", parent_id="org", cascade=True)
+    admin.set_plan("pro", LIMITS)
+    admin.assign_plan("key", "pro")
 
 
 def change_everything(admin):
@@ -124,6 +129,7 @@ def change_everything(admin):
     admin.shrink_shards("key", "llm")
     admin.move_entity("key", None, cascade=False)
     admin.delete_entity("key")
+    admin.delete_plan("pro")
     admin.delete_limits()
 
 

@@ -93,8 +93,8 @@ def test_bytes_beyond_a_response_are_not_taken_for_the_next(w):
 
 @pytest.mark.parametrize("code", ["ThrottlingException", "ProvisionedThroughputExceededException"])
 def test_a_throttle_s_reason_is_read(w, transport, code):
-    limiter = w.new_limiter(transport=transport)
-    limiter.acquire("e", "r", ONE)
+    limiter = w.new_limiter(transport=transport, wcu_per_second=40)
+    w.admitted(10, ONE, limiter=limiter)  # so that the throttle is its own doing
     w.wire.on("UpdateItem", throttle(code=code))
     limiter.acquire("e", "r", ONE)
     assert w.admin.status("e", "r").shard_count == 2

@@ -104,8 +104,9 @@ def count_when_cool(states: Collection[BucketState], now_ms: int) -> int:
 
 
 def _units_spent(state: BucketState) -> int:
-    """Since the write that began its allotment."""
-    return state.wcu_per_second - state.write_units - state.wcu
+    """Since the write that began its allotment. Closing it for a merge is not demand."""
+    own_writes = 2 if state.claimed_until_ms else 1
+    return state.wcu_per_second - own_writes * state.write_units - state.wcu
 
 
 def _rate(units: int, elapsed_ms: int) -> float:
