@@ -18,9 +18,10 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.replies import Outcome, error_reply
 from shardgate_core.scheduler import Scheduler
 from shardgate_core.schema import table_definition
-from shardgate_core.state import MILLI, Writer
+from shardgate_core.state import Writer
 from shardgate_core.table import Environment
 from shardgate_core.timers import TimerQueue
+from shardgate_core.units import TOKEN
 
 from . import billing
 
@@ -131,5 +132,5 @@ class Client:
         if settle:
             seconds, amounts = settle
             yield Sleep(seconds)
-            totals = {name: amount * MILLI for name, amount in amounts.items()}
+            totals = {name: amount * TOKEN for name, amount in amounts.items()}
             yield from adjustment.adjust(engine.context, ledger, RESOURCE, totals, relative=False)

@@ -1,7 +1,7 @@
 """The one place in this folder that builds states and writes.
 
-Amounts are small, so that each expected value can be worked out by eye. The usual rate holds 100
-and gains one a second, and the usual quota is 100 until the end of the hour.
+Amounts are a few nanotokens, so that each expected value can be worked out by eye. The usual rate
+holds 100 and gains one a second, and the usual quota is 100 until the end of the hour.
 """
 
 import itertools
@@ -70,6 +70,7 @@ def shard(*limits, index=0, of=1, **fields):
         "wcu_since_ms": at(0),
         "usage_hour": START_HOUR,
         "write_ids": ("cITEM", "-", "-", "-"),
+        "is_fine": True,
     }
     return BucketState(**usual | fields)
 

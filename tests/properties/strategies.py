@@ -27,13 +27,13 @@ ids = st.one_of(
     # Listed, because Hypothesis takes seconds to tabulate all of Unicode.
     st.text(st.sampled_from(string.printable + "\0é٣∞中🙂"), min_size=1, max_size=12),
 )
-millitokens = st.one_of(st.integers(1, 100_000), st.integers(1, 10**12))
+nanotokens = st.one_of(st.integers(1, 100_000), st.integers(1, 10**12))
 periods_ms = st.sampled_from([1, 7, 1000, 60_000, 86_400_000])
 shard_counts = st.sampled_from([1, 2, 4, 8, 16, 32])
 
 
 def rates():
-    return st.tuples(millitokens, millitokens, periods_ms).map(lambda sizes: Rule("rpm", *sizes))
+    return st.tuples(nanotokens, nanotokens, periods_ms).map(lambda sizes: Rule("rpm", *sizes))
 
 
 def shard_with(limits, key=BucketKey("default", "entity", "resource"), shard=0, count=1):  # noqa: B008
@@ -50,6 +50,7 @@ def shard_with(limits, key=BucketKey("default", "entity", "resource"), shard=0, 
         START_MS,
         START_MS,
         1000,
+        is_fine=True,
     )
 
 

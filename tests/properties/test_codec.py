@@ -10,7 +10,7 @@ from shardgate_core.effects import Call
 from shardgate_core.keys import BucketKey
 from shardgate_core.replies import Outcome
 from shardgate_core.state import DESCENDANTS_USE, OWN_USE, Delta, LimitState, Rule
-from tests.properties.strategies import START_MS, ids, millitokens, seeded, shard_with
+from tests.properties.strategies import START_MS, ids, nanotokens, seeded, shard_with
 from tests.simulator.store import Store, item_bytes
 
 signed = st.integers(-(10**18), 10**18)
@@ -20,7 +20,7 @@ sizes = st.integers(0, 10**18)
 @st.composite
 def limit_states(draw, name):
     refill = draw(sizes)
-    numbers = draw(millitokens), refill, max(draw(sizes), min(refill, 1))  # a rate has a period
+    numbers = draw(nanotokens), refill, max(draw(sizes), min(refill, 1))  # a rate has a period
     rule = Rule(name, *numbers, draw(st.booleans()), draw(st.booleans()), draw(sizes), draw(sizes))
     return LimitState(rule, draw(signed), draw(sizes), draw(sizes), dormant=draw(st.booleans()))
 

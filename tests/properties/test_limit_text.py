@@ -32,11 +32,11 @@ def test_every_spelling_of_a_rate_means_the_same(amount, digits, suffix, per, co
     st.integers(1, 10**12),
     st.one_of(st.integers(1, 10**10), st.sampled_from(["week", "month", "quarter", "year"])),
 )
-def test_a_limit_reads_back_from_its_own_text(millitokens, period):
+def test_a_limit_reads_back_from_its_own_text(nanotokens, period):
     if isinstance(period, str):
-        limit = Limit.quota("x", millitokens / 1000, reset=period)
+        limit = Limit.quota("x", nanotokens / 1000, reset=period)
     else:
-        limit = Limit.per("x", millitokens / 1000, period / 1000)
+        limit = Limit.per("x", nanotokens / 1000, period / 1000)
     assert Limit.parse("x", str(limit).removesuffix(" (quota)")) == limit
 
 

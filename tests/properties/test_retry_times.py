@@ -13,6 +13,7 @@ from shardgate._policy.spec import Policy
 from shardgate_core import transitions
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import HOUR_MS
+from shardgate_core.units import TOKEN
 from tests.properties.strategies import START_MS, seeded
 
 KEY = BucketKey("default", "e", "r")
@@ -46,7 +47,7 @@ def readings(draw):
     for shard in range(count):
         state = transitions.first_shard(KEY, old, START_MS + draw(st.integers(0, 20)) * HOUR_MS, 1)
         ends_ms = {rule.name: START_MS + rule.period_ms for rule in state.unopened_quotas}
-        tokens = {name: draw(st.integers(-400, 60)) * 1000 for name in "ab"}
+        tokens = {name: draw(st.integers(-400, 60)) * TOKEN for name in "ab"}
         state = transitions.open_quotas(state._replace(shard=shard, shard_count=count), ends_ms)
         states.append(transitions.with_tokens(state, tokens))
     now_ms = START_MS + draw(st.integers(20, 60)) * HOUR_MS
@@ -54,7 +55,7 @@ def readings(draw):
 
 
 @settings(seeded, max_examples=300)
-@given(readings(), st.dictionaries(st.sampled_from("ab"), st.integers(0, 120_000), min_size=1))
+@given(readings(), st.dictionaries(st.sampled_from("ab"), st.integers(0, 120 * TOKEN), min_size=1))
 def test_the_answer_is_that_of_looking_at_every_stretch(reading, wanted):
     with (
         patch.object(Outlook, "rules_out", return_value=False),
@@ -71,7 +72,7 @@ def test_a_retry_time_is_the_whole_bucket_s_though_one_shard_may_admit_sooner():
     full = transitions.first_shard(KEY, sizing, START_MS, 1)._replace(shard_count=2)
     states = [
         transitions.with_tokens(full._replace(shard=shard), {"a": tokens})
-        for shard, tokens in enumerate([-100_000, -5_000_000])
+        for shard, tokens in enumerate([-100 * TOKEN, -5000 * TOKEN])
     ]
     reading, later_ms = Reading(KEY, sizing, states, START_MS), START_MS + 72 * HOUR_MS
     assert reading.admits_at_ms({"a": 1}) > START_MS + 40 * 24 * HOUR_MS

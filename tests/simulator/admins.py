@@ -34,6 +34,7 @@ from tests.simulator.scenario import (
     UNITS,
     draw_kind,
 )
+from tests.simulator.units import TOKEN
 
 _TIMEOUT_SECONDS = 10
 
@@ -41,8 +42,8 @@ _TIMEOUT_SECONDS = 10
 def scaled(limit, factor, period_factor=1):
     return replace(
         limit,
-        amount=limit.amount * factor,
-        burst=limit.burst and limit.burst * factor,
+        amount=round(limit.amount * factor, 3),
+        burst=limit.burst and round(limit.burst * factor, 3),
         period_seconds=limit.period_seconds and limit.period_seconds * period_factor,
     )
 
@@ -201,7 +202,8 @@ class Operator(Process):
 
     def _top_up(self, scope):
         limit = self.rng.choice(self._scenario.limits)
-        amounts = {limit.name: round(limit.amount * self.rng.uniform(100, 1200))}
+        amount = limit.amount * TOKEN * self.rng.uniform(0.1, 1.2)
+        amounts = {limit.name: self._scenario.rounded(amount)}
         key = BucketKey(NAMESPACE, *scope)
         try:
             yield from buckets.top_up(self._context, key, amounts, self._context.env.new_id())

@@ -17,6 +17,7 @@ from shardgate_core.table import Environment
 from tests.simulator.oracle.calls import Claim
 from tests.simulator.process import Process
 from tests.simulator.scenario import INLINE, LOCAL_FRACTION, OTHER_RESOURCE, RESOURCE
+from tests.simulator.units import TOKEN
 
 
 class Client(Process):
@@ -68,12 +69,13 @@ class Client(Process):
         return self._world.inline_limits if entity_id == INLINE else None
 
     def _draw_amounts(self):
-        """In millitokens."""
         rng, scenario = self.rng, self._world.scenario
         fraction = scenario.request_fraction if rng.random() < 0.97 else rng.choice([0.3, 0.7])
         limits = [limit for limit in scenario.limits if rng.random() < 0.9] or scenario.limits
         return {
-            limit.name: round((limit.burst or limit.amount) * fraction * rng.uniform(500, 1500))
+            limit.name: scenario.rounded(
+                (limit.burst or limit.amount) * TOKEN * fraction * rng.uniform(0.5, 1.5)
+            )
             for limit in limits
         }
 
@@ -110,7 +112,7 @@ class Client(Process):
     def _acquire(self, entity_id, demand, wait_seconds=0, retry_of=None):
         rng, scenario = self.rng, self._world.scenario
         tokens = {
-            r: {name: n / 1000 for name, n in amounts.items()} for r, amounts in demand.items()
+            r: {name: n / TOKEN for name, n in amounts.items()} for r, amounts in demand.items()
         }
         consume = tokens.pop(RESOURCE)
         inline = self._inline(entity_id)
@@ -154,15 +156,15 @@ class Client(Process):
                 self._later(rng.choice([0.01, 0.3, 0.3, 3, 30]) * rng.random(), follow_up)
 
     def _follow_up(self, lease, ledger):
-        rng, context = self.rng, self.engine.context
-        kind = rng.choice(self._world.scenario.follow_ups)
+        rng, context, scenario = self.rng, self.engine.context, self._world.scenario
+        kind = rng.choice(scenario.follow_ups)
         if kind == "release":
             demand = {r: dict.fromkeys(amounts, 0) for r, amounts in lease.demand.items()}
             flow = adjustment.release(context, ledger)
         else:
             most = {"settle_lower": 1, "settle_higher": 2, "adjust_into_debt": 6}[kind]
             held = lease.demand[RESOURCE]
-            totals = {name: round(n * most * rng.random()) for name, n in held.items()}
+            totals = {name: scenario.rounded(n * most * rng.random()) for name, n in held.items()}
             demand = {**lease.demand, RESOURCE: totals}
             relative = kind == "adjust_into_debt"
             amounts = {name: n - held[name] * relative for name, n in totals.items()}

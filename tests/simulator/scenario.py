@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from shardgate import Limit
+from tests.simulator.units import GRAIN
 
 NAMESPACE = "default"
 REPLICA_LAG_MS = 300
@@ -68,7 +69,15 @@ class Scenario:
     read_first_rate: float  # of clients, with `speculative_writes=False`
     on_unavailable: str
     most_calls: int  # in flight, in each client
+    grain: int = GRAIN  # of the amounts that callers draw
     focus: str | None = None
+
+    @property
+    def uses_format_2(self):
+        return self.grain != GRAIN
+
+    def rounded(self, amount):
+        return round(amount / self.grain) * self.grain
 
 
 # Half of all seeds press on one hard spot, in a small and busy world.
@@ -276,6 +285,7 @@ def _draw_freely(rng):
         read_first_rate=rng.choice([0, 0, 0.5]),
         on_unavailable=rng.choice(["block", "block", "allow", "local"]),
         most_calls=rng.choice([64, 64, 64, 2]),
+        grain=rng.choice([GRAIN, GRAIN, 1]),
     )
 
 

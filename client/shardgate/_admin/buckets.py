@@ -15,11 +15,12 @@ from shardgate_core.shards import Family
 from shardgate_core.stamps import stamp_versions, without_digest
 from shardgate_core.state import NO_DELTA, Amounts, BucketState, Rule
 from shardgate_core.table import Table
+from shardgate_core.units import to_json
 
 from .._bucket.inspection import status_of
 from .._model.settings import DEFAULT_WCU_PER_SECOND
 from .._model.status import Status
-from .._model.validation import from_milli, suggestion
+from .._model.validation import from_nano, suggestion
 from .._policy.chain import Chain
 from .._policy.documents import Level, Scope
 from .._policy.spec import BucketSpec, read_policy, spec_for
@@ -103,7 +104,7 @@ def top_up(
 ) -> Flow[bool]:
     """Add tokens to shard 0, in one transaction with a record of the key. False if it was used."""
     table, scope = context.table(), Scope(key.entity_id, key.resource)
-    added = {name: from_milli(amount) for name, amount in amounts.items()}
+    added = {name: from_nano(amount) for name, amount in amounts.items()}
     receipt = _top_up_receipt(context, key, amounts, idempotency_key)
     while not (
         earlier := (yield from table.get([item_key(receipt["PK"]["S"], receipt["SK"]["S"])]))
@@ -148,7 +149,9 @@ def _top_up_receipt(
             partition(context.namespace, Kind.TOP_UP, key.entity_id, key.resource), receipt_id
         ),
         "v": number(FORMAT_VERSION),
-        "amounts": string(json.dumps(amounts, sort_keys=True)),
+        "amounts": string(
+            json.dumps({name: to_json(n) for name, n in amounts.items()}, sort_keys=True)
+        ),
         "ttl": number(context.env.now_ms() // 1000 + _IDEMPOTENCY_DAYS * 86_400),
     }
 

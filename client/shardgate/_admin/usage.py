@@ -14,7 +14,7 @@ from shardgate_core.state import HOUR_MS, NEVER_MS, OWN_USE
 from shardgate_core.usage import Totals, decode_snapshot, hour_key, totals_in
 
 from .._model.usage import Dimension, UsageRow, UsageWindow
-from .._model.validation import from_milli
+from .._model.validation import from_nano
 from .._policy.documents import Scope
 from . import shard_items
 from .context import AdminContext, for_each
@@ -54,7 +54,7 @@ def read_usage(context: AdminContext, query: UsageQuery) -> Flow[list[UsageRow]]
     return [
         UsageRow(
             datetime.fromtimestamp(start, ZoneInfo(query.tz)),
-            {name: from_milli(amount) for name, amount in sorted(consumed.items()) if amount},
+            {name: from_nano(amount) for name, amount in sorted(consumed.items()) if amount},
             entity_id,
             resource,
         )

@@ -13,7 +13,7 @@ from shardgate_core.state import Amounts
 from .._bucket.receipts import carve
 from .._bucket.withdrawals import Charge
 from .._model.amounts import less, negated, positive
-from .._model.validation import from_milli
+from .._model.validation import from_nano
 from .._policy.chain import Demand
 from .context import Context
 from .ledger import Account, Ledger
@@ -30,8 +30,8 @@ def adjust(
         ledger.chain.check_names({resource: totals})
         for name in [name for name, total in totals.items() if total < 0]:
             raise ValueError(
-                f"cannot return {from_milli(-amounts[name])} of {name!r}: this lease has charged "
-                f"{from_milli(charged.get(name, 0))}"
+                f"cannot return {from_nano(-amounts[name])} of {name!r}: this lease has charged "
+                f"{from_nano(charged.get(name, 0))}"
             )
     ledger.is_reported = True
     totals = {name: max(0, total) for name, total in totals.items()}

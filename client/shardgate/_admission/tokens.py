@@ -13,7 +13,7 @@ from .._bucket.reading import Reading, Refusal
 from .._bucket.receipts import Receipt
 from .._bucket.withdrawals import Cost, Debit, Result
 from .._model.errors import RequestTooLarge
-from .._model.validation import from_milli
+from .._model.validation import from_nano
 from .._policy.chain import Chain, Demand, Link, disabled_error
 
 
@@ -66,10 +66,10 @@ class TokenClaim:
         key, policy, _ = self.link.spec
         for name, capacity in policy.largest.items():
             if self.amounts.get(name, 0) > capacity:
-                amount = from_milli(self.amounts[name])
+                amount = from_nano(self.amounts[name])
                 message = (
                     f"{amount} is above the whole capacity of {name!r} for "
-                    f"{key.entity_id!r} on {key.resource!r}, which is {from_milli(capacity)}"
+                    f"{key.entity_id!r} on {key.resource!r}, which is {from_nano(capacity)}"
                 )
                 if policy.limits[name].reset is None:
                     message += (

@@ -7,7 +7,7 @@ from shardgate_core.state import BucketState, Rule
 
 from .._model.limit_text import format_amount, format_period
 from .._model.lru import Lru
-from .._model.validation import from_milli
+from .._model.validation import from_nano
 
 logger = logging.getLogger("shardgate")
 
@@ -42,8 +42,8 @@ class Clashes:
 
 
 def _describe(rule: Rule) -> str:
-    capacity = format_amount(from_milli(rule.capacity))
+    capacity = format_amount(from_nano(rule.capacity))
     if rule.is_quota:
         return f"a quota of {capacity}"
-    rate = f"{format_amount(from_milli(rule.refill))}/{format_period(rule.period_ms / 1000)}"
+    rate = f"{format_amount(from_nano(rule.refill))}/{format_period(rule.period_ms / 1000)}"
     return rate if rule.capacity == rule.refill else f"{rate} (burst {capacity})"

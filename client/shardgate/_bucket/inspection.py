@@ -9,7 +9,7 @@ from shardgate_core.transitions import first_shard
 
 from .._model.amounts import sum_amounts
 from .._model.status import ShardStatus, Status
-from .._model.validation import from_milli
+from .._model.validation import from_nano
 from .._policy.spec import BucketSpec
 from .reading import Reading
 
@@ -42,8 +42,8 @@ def _shard_status(state: BucketState, now_ms: int) -> ShardStatus:
         created_by=state.created_by.name.lower(),
         last_writer=Writer(state.write_ids[0][0]).name.lower(),
         balances={
-            rule.name: from_milli(balance(state, state.limits[rule.name], now_ms))
+            rule.name: from_nano(balance(state, state.limits[rule.name], now_ms))
             for rule in state.rules
         },
-        consumed={name: from_milli(total) for name, total in consumed.items()},
+        consumed={name: from_nano(total) for name, total in consumed.items()},
     )

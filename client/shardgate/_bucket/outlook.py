@@ -9,6 +9,7 @@ from typing import Final
 
 from shardgate_core.arithmetic import balance
 from shardgate_core.state import MAX_SHARD_COUNT, BucketState, LimitState, Rule
+from shardgate_core.units import THOUSANDTH
 
 # The bound is worked in floating point, and must stay one.
 _MARGIN: Final = 1 + 1e-9
@@ -48,7 +49,7 @@ class Outlook:
         since_ms = max(self._at_ms, min(rule.since_ms, start_ms))
         gain = self._drift_per_ms * (since_ms - self._at_ms)
         gain += max(self._drift_per_ms, rule.refill / rule.period_ms) * (end_ms - since_ms)
-        gained = int(gain * _MARGIN) + 2 * MAX_SHARD_COUNT  # fractions, on each shard
+        gained = int(gain * _MARGIN) + 2 * MAX_SHARD_COUNT * THOUSANDTH  # fractions, on each shard
         alone = (held + gained // count for count, held in self._richest.items())
         most = max(self._held + gained, *alone)
         return min(most, rule.capacity + self._above_capacity) < amount

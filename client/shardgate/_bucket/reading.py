@@ -16,7 +16,7 @@ from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import project
 
 from .._model.status import LimitStatus
-from .._model.validation import from_milli
+from .._model.validation import from_ms, from_nano
 from .estimate import Sample, is_whole_bucket, total_by_share
 from .outlook import Outlook
 
@@ -146,12 +146,12 @@ class Reading(NamedTuple):
             entity_id=self.key.entity_id,
             resource=self.key.resource,
             name=name,
-            amount=from_milli(rule.refill or rule.capacity),
-            capacity=from_milli(rule.capacity),
-            period_seconds=from_milli(rule.period_ms) or None,
+            amount=from_nano(rule.refill or rule.capacity),
+            capacity=from_nano(rule.capacity),
+            period_seconds=from_ms(rule.period_ms) or None,
             soft=rule.soft,
-            balance=from_milli(total),
-            requested=from_milli(amount),
+            balance=from_nano(total),
+            requested=from_nano(amount),
             exceeded=ready_ms > now_ms or (rule.soft and total < 0),
             retry_after_seconds=(ready_ms - now_ms) / 1000,
             reset_after_seconds=(full_ms - now_ms) / 1000,

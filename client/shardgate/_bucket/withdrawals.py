@@ -12,6 +12,7 @@ from typing import Final, NamedTuple, get_args
 from shardgate_core.arithmetic import accrual_ms, balance, balances, covers
 from shardgate_core.effects import Signal
 from shardgate_core.state import Amounts, BucketState, Delta
+from shardgate_core.units import divide
 
 from .._model.amounts import less
 from .._model.events import Route
@@ -149,7 +150,7 @@ def _split_up(name: str, amount: int, states: Sequence[BucketState]) -> dict[int
     rule = states[0].limits[name].rule
     is_soon_repaid = not rule.is_quota and accrual_ms(rule, amount * len(states)) <= SHORT_WAIT_MS
     debtors = richest[:1] if is_soon_repaid else richest
-    each, remainder = divmod(amount, len(debtors))
-    for position, shard in enumerate(debtors):
-        parts[shard] += each + (position < remainder)
+    debts = divide(amount, len(debtors), min(state.grain for state in states))
+    for shard, debt in zip(debtors, debts, strict=True):
+        parts[shard] += debt
     return {shard: part for shard, part in parts.items() if part}

@@ -46,7 +46,7 @@ def _used(name: str, earlier: Status | None, later: Status) -> tuple[float, list
         moved[shard.shard] += shard.consumed.get(name, 0)
     for shard in earlier.shards if earlier else ():
         moved[shard.shard % len(moved)] -= shard.consumed.get(name, 0)  # its heir, if it merged
-    total = max(0.0, round(sum(moved), 3))
+    total = max(0.0, round(sum(moved), 9))
     # A counter falls with a refund, or when its shard is merged away and then made again.
     gains = [max(0.0, amount) for amount in moved]
     return total, [gain * total / (sum(gains) or 1) for gain in gains]

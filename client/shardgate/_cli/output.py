@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import Final
 
 from rich import box
@@ -20,6 +21,13 @@ Row = Sequence[object]
 _UNWRAPPED_COLUMNS: Final = 10_000
 _BAR_COLUMNS: Final = 14
 _FORMULA_STARTS: Final = ("=", "+", "-", "@")
+
+
+class _Plain(Decimal):
+    """A number that CSV writes in full: 0.0000001, not 1e-07."""
+
+    def __str__(self) -> str:
+        return f"{self:f}"
 
 
 def plain(text: str) -> str:
@@ -110,7 +118,7 @@ def print_json(value: object) -> None:
 def print_csv(headings: Sequence[str], rows: Iterable[Row]) -> None:
     def inert(cell: object) -> object:
         if not isinstance(cell, str):
-            return cell
+            return _Plain(_decimal(cell)) if isinstance(cell, float) else cell
         text = plain(cell)
         return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
@@ -128,8 +136,13 @@ def _cell(value: object) -> Text:
         case bool():
             return Text("yes" if value else "no")
         case int() | float():
-            return Text(f"{round(value, 3):,}".removesuffix(".0"))
+            return Text(f"{_decimal(value):,f}")
     return Text(plain(str(value)))
+
+
+def _decimal(value: float) -> Decimal:
+    """To nine places, which prints with no exponent."""
+    return Decimal(repr(round(value, 9))).normalize()
 
 
 def _to_json(value: object) -> object:

@@ -11,7 +11,7 @@ from .._admission.engine import Engine
 from .._admission.ledger import Ledger
 from .._model.headers import rate_limit_headers
 from .._model.status import LimitStatus, tightest
-from .._model.validation import MAX_AMOUNT, check_amounts, from_milli, suggestion
+from .._model.validation import MAX_AMOUNT, check_amounts, from_nano, suggestion
 
 Operation = Callable[[Engine], Flow[None]]
 
@@ -30,7 +30,7 @@ class _BaseLease:
     def consumed(self) -> dict[str, float]:
         """What is charged on the resource that `acquire` named, adjustments included."""
         amounts = next(iter(self._ledger.demand.values()))
-        return {name: from_milli(amount) for name, amount in amounts.items()}
+        return {name: from_nano(amount) for name, amount in amounts.items()}
 
     @property
     def statuses(self) -> tuple[LimitStatus, ...]:

@@ -1,4 +1,4 @@
-"""Sums and differences of amounts, which are millitokens by name."""
+"""Sums and differences of amounts, which are nanotokens by name."""
 
 from collections.abc import Iterable
 

@@ -6,15 +6,25 @@ from datetime import timedelta
 from typing import Any, Final
 
 from shardgate_core.state import Rule
+from shardgate_core.units import is_fine
 
 from . import periods
 from .limit_text import format_amount, format_period, parse_limit
 from .schedule import Window, parse_when, stretch_at
-from .validation import check_flag, check_limit_name, check_number, from_milli, to_milli
+from .validation import (
+    check_flag,
+    check_limit_name,
+    check_number,
+    from_ms,
+    from_nano,
+    to_ms,
+    to_nano,
+)
 
 MAX_LIMITS_PER_BUCKET: Final = 16
 _MAX_WINDOWS: Final = 32
-_SMALLEST: Final = 0.001
+_SMALLEST_AMOUNT: Final = 1e-9
+_SHORTEST_SECONDS: Final = 0.001
 
 
 @dataclass(frozen=True)
@@ -45,8 +55,8 @@ class Limit:
         if self.reset is None:
             what = f"the period of {self.name!r}, in seconds,"
             most = periods.LONGEST_PERIOD_SECONDS
-            seconds = check_number(what, self.period_seconds, least=_SMALLEST, most=most)
-            fields["period_seconds"] = from_milli(to_milli(seconds))
+            seconds = check_number(what, self.period_seconds, least=_SHORTEST_SECONDS, most=most)
+            fields["period_seconds"] = from_ms(to_ms(seconds))
             fields["schedule"] = self._check_schedule()
         elif self.period_seconds is not None or self.burst is not None or self.schedule:
             raise ValueError(f"{self.name!r} is a quota, so it has no period, burst or schedule")
@@ -57,8 +67,8 @@ class Limit:
 
     def _check_size(self, amount: object, burst: object) -> tuple[float, float | None]:
         def checked(what: str, value: object) -> float:
-            number = check_number(f"the {what} of {self.name!r}", value, least=_SMALLEST)
-            return from_milli(to_milli(number))
+            number = check_number(f"the {what} of {self.name!r}", value, least=_SMALLEST_AMOUNT)
+            return from_nano(to_nano(number))
 
         size = checked("amount", amount)
         capacity = size if burst is None else checked("burst", burst)
@@ -177,24 +187,30 @@ def check_limits(limits: object) -> tuple[Limit, ...]:
 
 
 def largest_capacity(limit: Limit) -> int:
-    """In millitokens, at any time of the week."""
+    """In nanotokens, at any time of the week."""
     sizes = [limit.burst or limit.amount, *(w.burst or w.amount for w in limit.schedule)]
-    return to_milli(max(sizes))
+    return to_nano(max(sizes))
+
+
+def needs_format_2(limit: Limit) -> bool:
+    """Whether a release that knows only format 1 would misread it."""
+    sizes = [limit.amount, limit.burst, *(n for w in limit.schedule for n in (w.amount, w.burst))]
+    return any(is_fine(to_nano(size)) for size in sizes if size)
 
 
 def rule_at(limit: Limit, now_ms: int) -> Rule:
     if limit.reset is not None:
         length_ms = periods.first_use_seconds(limit.reset) * 1000
         until_ms = 0 if length_ms else periods.period_end_ms(limit.reset, limit.tz, now_ms)
-        return Rule(limit.name, to_milli(limit.amount), 0, length_ms, limit.soft, until_ms=until_ms)
+        return Rule(limit.name, to_nano(limit.amount), 0, length_ms, limit.soft, until_ms=until_ms)
     size: Limit | Window = limit
     since_ms = until_ms = slowest = 0
     if limit.schedule:
         window, since_ms, until_ms = stretch_at(limit.schedule, limit.tz, now_ms)
         size = window or limit
-        slowest = to_milli(min(limit.amount, *(window.amount for window in limit.schedule)))
-    capacity, refill = to_milli(size.burst or size.amount), to_milli(size.amount)
-    period_ms = to_milli(limit.period_seconds or 0)
+        slowest = to_nano(min(limit.amount, *(window.amount for window in limit.schedule)))
+    capacity, refill = to_nano(size.burst or size.amount), to_nano(size.amount)
+    period_ms = to_ms(limit.period_seconds or 0)
     return Rule(
         limit.name, capacity, refill, period_ms, limit.soft, False, until_ms, slowest, since_ms
     )

@@ -4,18 +4,20 @@ import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
+from decimal import Context, Decimal
 from functools import lru_cache
 from typing import Final
 
 from shardgate_core.keys import ALL_RESOURCES, escape
-from shardgate_core.state import MILLI, WCU_LIMIT_NAME
+from shardgate_core.state import WCU_LIMIT_NAME
+from shardgate_core.units import TOKEN
 
 MAX_AMOUNT: Final = 10**15
 MAX_ENTITY_ID_BYTES: Final = 1024
 MAX_RESOURCE_BYTES: Final = 512
 MAX_PLAN_NAME_BYTES: Final = 256
 
+_EXACT: Final = Context(prec=40)  # whatever the caller's thread has set
 _LIMIT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,63}")
 
 
@@ -79,19 +81,29 @@ def check_flag(what: str, value: object) -> bool:
     return value
 
 
-def to_milli(amount: float) -> int:
-    """Rounds up, so that no request is free."""
+def to_nano(amount: float | Decimal) -> int:
+    """A float is the decimal that it prints as, to nine places. No request becomes free."""
     if isinstance(amount, int):
-        return amount * MILLI
-    return math.ceil(Decimal(repr(amount)) * MILLI)
+        return amount * TOKEN
+    exact = Decimal(repr(amount)) if isinstance(amount, float) else amount
+    return round(exact.scaleb(9, _EXACT)) or (exact > 0) - (exact < 0)
 
 
-def from_milli(amount: int) -> float:
-    return amount / MILLI if amount % MILLI else amount // MILLI
+def from_nano(amount: int) -> float:
+    return amount / TOKEN if amount % TOKEN else amount // TOKEN
+
+
+def to_ms(seconds: float) -> int:
+    """Rounds up."""
+    return math.ceil(Decimal(repr(seconds)) * 1000)
+
+
+def from_ms(duration_ms: int) -> float:
+    return duration_ms / 1000 if duration_ms % 1000 else duration_ms // 1000
 
 
 def check_amounts(what: str, amounts: object, *, least: float = 0) -> dict[str, int]:
-    """Tokens by limit name, as millitokens."""
+    """Tokens by limit name, as nanotokens."""
     if not isinstance(amounts, (dict, Mapping)):
         raise TypeError(f"{what} must map limit names to amounts, such as {{'rpm': 1}}")
     if not amounts:
@@ -99,8 +111,9 @@ def check_amounts(what: str, amounts: object, *, least: float = 0) -> dict[str, 
     checked = {}
     for name, amount in amounts.items():
         if type(amount) is not int or not least <= amount <= MAX_AMOUNT:
-            amount = check_number(f"{what}[{name!r}]", amount, least=least)
-        checked[_check_usual_name(name)] = to_milli(amount)
+            number = check_number(f"{what}[{name!r}]", amount, least=least)
+            amount = amount if isinstance(amount, Decimal) else number
+        checked[_check_usual_name(name)] = to_nano(amount)
     return checked
 
 

@@ -26,10 +26,10 @@ from shardgate_core.keys import (
     partition,
     spread,
 )
-from shardgate_core.schema import ESSENTIAL_ATTRIBUTE, FORMAT_VERSION, NEWEST_POLICY_FORMAT
+from shardgate_core.schema import FORMAT_VERSION, NEWEST_FORMAT
 from shardgate_core.table import Table
 
-from .._model.limit import Limit, limit_from_json, limit_to_json
+from .._model.limit import Limit, limit_from_json, limit_to_json, needs_format_2
 
 # The key, within a document, of the level that applies to each resource separately.
 EVERY_RESOURCE: Final = ""
@@ -95,9 +95,7 @@ class Document(NamedTuple):
 _EMPTY_LEVEL: Final = Level()
 Documents = Mapping[Subject, Document]
 
-_ATTRIBUTES: Final = frozenset(
-    {"PK", "SK", "GSI2PK", "GSI3PK", "v", "rev", "doc", ESSENTIAL_ATTRIBUTE}
-)
+_ATTRIBUTES: Final = frozenset({"PK", "SK", "GSI2PK", "GSI3PK", "v", "rev", "doc"})
 HEIGHT_COUNT_PREFIX: Final = "taller"  # of attributes that last for one revision
 _DOCUMENT_FIELDS: Final = frozenset(Document._fields) - {"subject", "revision", "unknown"}
 _LIMIT_FIELDS: Final = frozenset(field.name for field in dataclasses.fields(Limit))
@@ -160,15 +158,21 @@ def encode(namespace: str, document: Document) -> Item:
         **unknown.attributes,
         **document.subject.item_key(namespace),
         "GSI2PK": string(_catalog_key(namespace, document.subject)),
-        "v": number(FORMAT_VERSION),
+        "v": number(NEWEST_FORMAT if _needs_format_2(document) else FORMAT_VERSION),
         "rev": number(document.revision),
         "doc": string(text),
     }
-    if document.plan is not None or document.subject.kind == "plan":
-        item |= {"v": number(NEWEST_POLICY_FORMAT), ESSENTIAL_ATTRIBUTE: {"SS": ["plan"]}}
     if document.parent_id is not None:
         item["GSI3PK"] = string(partition(namespace, Kind.ENTITY, document.parent_id))
     return item
+
+
+def _needs_format_2(document: Document) -> bool:
+    return (
+        document.plan is not None
+        or document.subject.kind == "plan"
+        or any(needs_format_2(limit) for x in document.levels.values() for limit in x.limits)
+    )
 
 
 def plans_index_key(namespace: str) -> str:

@@ -1,14 +1,22 @@
 """Balances and waits: the one refill formula, in integers.
 
-A rate is worked in units of 1 / (period_ms x shard_count) millitokens. A shard then accrues
+A rate is worked in units of 1 / (period_ms x shard_count) nanotokens. A shard then accrues
 exactly `refill` units a millisecond, and nothing is lost to rounding.
 """
 
 from .state import NEVER_MS, Amounts, BucketState, LimitState, Rule
+from .units import THOUSANDTH, round_down, round_up
 
 
-def units_per_millitoken(state: BucketState, rule: Rule) -> int:
+def units_per_nanotoken(state: BucketState, rule: Rule) -> int:
     return rule.period_ms * state.shard_count
+
+
+def in_grains(state: BucketState, rule: Rule, units: int) -> tuple[int, int]:
+    """The tokens that a shard can store of `units`, and the carry that is left."""
+    scale = units_per_nanotoken(state, rule)
+    tokens = round_down(units // scale, state.grain)
+    return tokens, units - tokens * scale
 
 
 def accrue(units: int, gain: int, full: int) -> int:
@@ -34,7 +42,7 @@ def rate_units(state: BucketState, limit: LimitState, now_ms: int) -> int:
     full just before that use.
     """
     rule = limit.rule
-    scale = units_per_millitoken(state, rule)
+    scale = units_per_nanotoken(state, rule)
     full = state.share(rule) * scale
     if limit.tokens * scale >= full:
         return limit.tokens * scale
@@ -55,7 +63,8 @@ def balance(state: BucketState, limit: LimitState, now_ms: int) -> int:
     """What the shard holds at `now_ms`, if its rule still stands then."""
     if limit.rule.is_quota:
         return limit.tokens
-    return rate_units(state, limit, now_ms) // units_per_millitoken(state, limit.rule)
+    tokens = rate_units(state, limit, now_ms) // units_per_nanotoken(state, limit.rule)
+    return tokens if state.is_fine else tokens - tokens % THOUSANDTH
 
 
 def balances(state: BucketState, now_ms: int) -> dict[str, int]:
@@ -99,7 +108,8 @@ def covered_at_ms(state: BucketState, name: str, amount: int, now_ms: int) -> in
     rule = limit.rule
     if rule.is_quota:
         return now_ms if limit.tokens >= amount else NEVER_MS
-    missing = amount * units_per_millitoken(state, rule) - rate_units(state, limit, now_ms)
+    amount = round_up(amount, state.grain)
+    missing = amount * units_per_nanotoken(state, rule) - rate_units(state, limit, now_ms)
     if missing <= 0:
         return now_ms
     if amount > state.share(rule):
@@ -126,7 +136,8 @@ def pooled_covered_at_ms(states: list[BucketState], name: str, amount: int, now_
     # Shards stop accruing one by one as they fill, so search rather than divide. The search starts
     # from what would be too early even if none filled, and each rounded in the request's favour.
     rule = states[0].limits[name].rule
-    early_ms, step_ms = now_ms + max(0, accrual_ms(rule, missing - len(states)) - 1), 1
+    rounding = sum(state.grain for state in states)
+    early_ms, step_ms = now_ms + max(0, accrual_ms(rule, missing - rounding) - 1), 1
     if suffices(early_ms):  # the images' rules differ
         early_ms = now_ms
     while not suffices(early_ms + step_ms):

@@ -15,7 +15,7 @@ from .errors import DamagedShard
 from .expiry import expiry_ms
 from .keys import Item, parse_bucket_key
 from .packing import ALL_KNOWN, pack, unknown_of, unpack
-from .schema import FORMAT_VERSION
+from .schema import FORMAT_VERSION, NEWEST_FORMAT
 from .sizes import slot_room, write_units
 from .state import (
     DESCENDANTS_USE,
@@ -29,9 +29,11 @@ from .state import (
     Writer,
 )
 from .table import check_format
+from .units import from_stored, to_stored
 
 TOKENS: Final = "tk:"
 REFUNDED: Final = "rt:"
+FINE: Final = "fn"
 WRITE_ID_ATTRIBUTES: Final = ("w0", "w1", "w2", "w3")
 
 _COUNTER_PREFIXES: Final = (OWN_USE, DESCENDANTS_USE)
@@ -42,12 +44,16 @@ _REQUIRED_ATTRIBUTES: Final = frozenset(
 )
 _STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:[^@]*(@\w+\.\d+)?$")
 _WRITERS: Final = frozenset(Writer)
-_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "cu", "bz", "hc", "hu"}
+_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "cu", "bz", "hc", "hu", FINE}
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
 def number(value: int) -> Item:
     return {"N": str(value)}
+
+
+def amount(value: int) -> Item:
+    return {"N": to_stored(value)}
 
 
 def string(value: str) -> Item:
@@ -88,9 +94,11 @@ def encode(state: BucketState) -> Item:
     for attribute, write_id in zip(WRITE_ID_ATTRIBUTES, state.write_ids, strict=True):
         item[attribute] = string(write_id)
     for name, limit in state.limits.items():
-        item[TOKENS + name] = number(limit.tokens)
+        item[TOKENS + name] = amount(limit.tokens)
     for counter, total in state.counters.items():
-        item[counter] = number(total)
+        item[counter] = amount(total)
+    if state.is_fine:
+        item |= {"v": number(NEWEST_FORMAT), FINE: number(1)}
     return item
 
 
@@ -138,13 +146,13 @@ def _decode(item: Item) -> BucketState:
     epoch, wcu_per_second, created_by, created_hour, split_ms, held, split_off = header
     limits, recent = {}, []
     for rule, carry, bonus, dormant in packed_limits:
-        tokens, refunded = int(item[TOKENS + rule.name]["N"]), item.get(REFUNDED + rule.name)
-        refunded = int(refunded["N"]) if refunded else 0
+        tokens = from_stored(item[TOKENS + rule.name]["N"])
+        refunded = from_stored(item[name]["N"]) if (name := REFUNDED + rule.name) in item else 0
         slots: dict[int, int] = {}
         recent.append(slots)
         limits[rule.name] = LimitState(rule, tokens, carry, bonus, refunded, slots, dormant)
     for key, used in item["ru"]["M"].items():
-        recent[int(key[0], 36)][int(key[1:], 36)] = int(used["N"])
+        recent[int(key[0], 36)][int(key[1:], 36)] = from_stored(used["N"])
     others = [name for name in item if name not in _FIXED_ATTRIBUTES]
     if added := {name: item[name] for name in others if not name.startswith(_LIMIT_PREFIXES)}:
         unknown = (unknown or ALL_KNOWN)._replace(attributes=added)
@@ -177,6 +185,7 @@ def _decode(item: Item) -> BucketState:
         claimed_until_ms=int(item["cu"]["N"]) if "cu" in item else 0,
         busy_ms=int(item["bz"]["N"]) if "bz" in item else 0,
         hold=Hold(int(item["hc"]["N"]), int(item["hu"]["N"])) if "hu" in item else NO_HOLD,
+        is_fine=FINE in item,
         write_units=write_units(item, others),
         unknown=unknown,
     )
@@ -185,7 +194,7 @@ def _decode(item: Item) -> BucketState:
 def _checked(state: BucketState, item: Item) -> BucketState:
     """A wrong value would otherwise show later: as a bare error, or as writes that never pass."""
     is_sound = {
-        "v": int(item["v"]["N"]) == FORMAT_VERSION,
+        "v": int(item["v"]["N"]) >= FORMAT_VERSION,
         "vu": int(item["vu"]["N"]) == state.valid_until_ms,
         "shard_count": state.shard_count in SHARD_COUNTS and state.shard < state.shard_count,
         "ps": _STAMP.match(state.stamp),
@@ -205,4 +214,4 @@ def decode_counters(item: Item) -> dict[str, int]:
 
 
 def _counters(item: Item, names: Iterable[str]) -> dict[str, int]:
-    return {name: int(item[name]["N"]) for name in names if name.startswith(_COUNTER_PREFIXES)}
+    return {n: from_stored(item[n]["N"]) for n in names if n.startswith(_COUNTER_PREFIXES)}

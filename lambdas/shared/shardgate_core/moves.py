@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from . import families
-from .arithmetic import units_per_millitoken
+from .arithmetic import in_grains
 from .state import (
     MAX_SHARD_COUNT,
     NO_HOLD,
@@ -12,12 +12,15 @@ from .state import (
     LimitState,
 )
 from .transitions import open_quotas, refill, with_limits
+from .units import round_down
 
 
 def split(state: BucketState, now_ms: int) -> BucketState:
     """Halve a shard, and record the other half as the start of its child."""
     state = refill(state, now_ms)
-    given = {name: limit.tokens // 2 for name, limit in state.limits.items()}
+    given = {
+        name: round_down(limit.tokens // 2, state.grain) for name, limit in state.limits.items()
+    }
     limits = {
         name: limit._replace(tokens=limit.tokens - given[name])
         for name, limit in state.limits.items()
@@ -74,6 +77,7 @@ def _absorb(state: BucketState, absorbed: Sequence[BucketState], count: int) -> 
     """`absorbed` has the shard itself, and all that descend from it beyond `count`."""
     hold = state.hold if state.hold.shard_count <= count and count > 1 else NO_HOLD
     heir = state._replace(shard_count=min(count, state.shard_count), busy_ms=0, hold=hold)
+    heir = heir._replace(is_fine=any(other.is_fine for other in absorbed))
     limits, counters = {}, Counter[str]()
     for name in dict.fromkeys(name for other in absorbed for name in other.limits):
         # A shard lacks a dormant limit only if it is full.
@@ -95,9 +99,9 @@ def _absorb(state: BucketState, absorbed: Sequence[BucketState], count: int) -> 
 def _sum_carries(
     heir: BucketState, holders: Sequence[tuple[BucketState, LimitState]]
 ) -> tuple[int, int]:
-    """Whole millitokens, and the heir's carry."""
+    """Whole grains, and the heir's carry."""
     units = sum(limit.carry * heir.shard_count // other.shard_count for other, limit in holders)
-    return divmod(units, units_per_millitoken(heir, holders[0][1].rule))
+    return in_grains(heir, holders[0][1].rule, round_down(units, heir.grain))
 
 
 def _tombstone(state: BucketState) -> BucketState:
@@ -142,7 +146,9 @@ def in_one_period(states: Sequence[BucketState]) -> list[BucketState]:
 def _by_share(total: int, states: Sequence[BucketState]) -> dict[int, int]:
     """Divide `total` among shards, as the capacity is divided."""
     weights = {state.shard: MAX_SHARD_COUNT // state.shard_count for state in states}
-    parts = {shard: total * weight // sum(weights.values()) for shard, weight in weights.items()}
-    for shard in sorted(parts)[: total - sum(parts.values())]:
+    grain = min(state.grain for state in states)
+    grains = total // grain
+    parts = {shard: grains * weight // sum(weights.values()) for shard, weight in weights.items()}
+    for shard in sorted(parts)[: grains - sum(parts.values())]:
         parts[shard] += 1
-    return parts
+    return {shard: part * grain for shard, part in parts.items()}

@@ -14,6 +14,7 @@ from .state import (
     Rule,
     Writer,
 )
+from .units import from_json, to_json
 
 _HEADER_CELLS: Final = 7
 _LIMIT_CELLS: Final = 9
@@ -39,7 +40,8 @@ def unknown_of(state: BucketState) -> Unknown:
 
 def pack(state: BucketState) -> str:
     unknown = unknown_of(state)
-    split_off = None if state.split_off is None else [state.split_off[n] for n in state.limits]
+    given = state.split_off
+    split_off = None if given is None else [to_json(given[name]) for name in state.limits]
     rows: list[Any] = [
         [
             *(state.epoch, state.wcu_per_second, state.created_by, state.created_hour),
@@ -51,8 +53,9 @@ def pack(state: BucketState) -> str:
         rule = limit.rule
         flags = _SOFT * rule.soft + _INLINE * rule.inline + _DORMANT * limit.dormant
         flags |= unknown.limit_flags.get(rule.name, 0)
-        row = [rule.name, rule.capacity, rule.refill, rule.period_ms, limit.carry, flags]
-        row += [rule.until_ms, rule.slowest_refill, limit.bonus]
+        carry = limit.quota_since if rule.is_quota else to_json(limit.carry)
+        row = [rule.name, to_json(rule.capacity), to_json(rule.refill), rule.period_ms, carry]
+        row += [flags, rule.until_ms, to_json(rule.slowest_refill), to_json(limit.bonus)]
         added = unknown.limit_cells.get(rule.name, ())
         while not (added or row[-1]):
             row.pop()
@@ -64,12 +67,15 @@ def pack(state: BucketState) -> str:
 def unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], Unknown | None]:
     header, *rows = json.loads(packed)
     header[2] = Writer(header[2])
-    _check_whole([*header[:2], *header[3:6], *(header[6] or ())])
+    _check_whole([*header[:2], *header[3:6]])
+    header[6] = header[6] and [from_json(cell) for cell in header[6]]
     limits, added_cells, added_flags = [], {}, {}
     for row in rows:
         cells = (row + [0] * _LIMIT_CELLS)[:_LIMIT_CELLS]
         name, capacity, refill, period_ms, carry, flags, until_ms, slowest, bonus = cells
-        _check_whole(cells[1:])
+        capacity, refill, slowest, bonus = map(from_json, (capacity, refill, slowest, bonus))
+        carry = from_json(carry) if refill else carry
+        _check_whole([period_ms, carry, flags, until_ms])
         if refill < 0 or (refill and period_ms <= 0):
             raise ValueError(f"the rate of {name!r} is wrong")
         soft, inline = bool(flags & _SOFT), bool(flags & _INLINE)

@@ -3,11 +3,10 @@
 from typing import Any, Final
 
 FORMAT_VERSION: Final = 1  # of every item that uses nothing newer
-NEWEST_POLICY_FORMAT: Final = 2
+NEWEST_FORMAT: Final = 2
 FORMAT_ATTRIBUTE: Final = "v"
-# A string set: the fields added since format 1 that a reader must know to use the item.
+# A string set: fields that a later release added, and that a reader must know to use the item.
 ESSENTIAL_ATTRIBUTE: Final = "essential"
-KNOWN_ESSENTIALS_OF_POLICY: Final = frozenset({"plan"})
 
 PARTITION_KEY: Final = "PK"
 SORT_KEY: Final = "SK"

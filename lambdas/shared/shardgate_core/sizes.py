@@ -15,6 +15,7 @@ _FIXED_BYTES: Final = 200  # names and values of the attributes that every shard
 _LIMIT_BYTES: Final = 46  # its four numbers and their prefixes; each also repeats the name
 _SLOT_BYTES: Final = 15
 _NUMBER_BYTES: Final = 8
+_FRACTION_BYTES: Final = 4  # that a fine amount takes beyond that
 _WRITE_UNIT_BYTES: Final = 1024
 _SIZED_STRINGS: Final = ("PK", "GSI2PK", "GSI3PK", "ps", "st")
 
@@ -34,10 +35,12 @@ def slot_room(state: BucketState, packed: str, optional_numbers: int) -> int:
     taken = _FIXED_BYTES + sum(len(text.encode()) for text in [*texts, state.stamp, packed])
     taken += sum(_LIMIT_BYTES + 4 * len(name) for name in names)
     taken += (2 + _NUMBER_BYTES) * optional_numbers
+    fraction_bytes = _FRACTION_BYTES * state.is_fine
+    taken += fraction_bytes * (1 + 4 * len(names))
     taken += len(state.family) - len(state.lineage)
     # Written out, an attribute is no smaller than DynamoDB counts it.
     taken += sum(len(repr(pair).encode()) for pair in unknown_of(state).attributes.items())
     rates = sum(not rule.is_quota for rule in state.rules)
     # An item that is over 1 KB anyway gets the room that is left in its last kilobyte.
     free = _ITEM_BYTES - taken % _ITEM_BYTES
-    return max(rates, free // _SLOT_BYTES - rates)
+    return max(rates, free // (_SLOT_BYTES + fraction_bytes) - rates)

@@ -1,4 +1,4 @@
-"""What a bucket shard holds. Amounts are integer millitokens and times are epoch milliseconds."""
+"""What a bucket shard holds. Amounts are integer nanotokens and times are epoch milliseconds."""
 
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -7,12 +7,12 @@ from typing import Final, NamedTuple
 
 from . import families, stamps
 from .keys import BucketKey
+from .units import THOUSANDTH, is_fine
 
 Amounts = Mapping[str, int]
 Term = tuple[str, int, int]
 NOTHING: Amounts = MappingProxyType({})
 
-MILLI: Final = 1000
 HOUR_MS: Final = 3_600_000
 NEVER_MS: Final = 2**62
 SHARD_COUNTS: Final = (1, 2, 4, 8, 16, 32)
@@ -53,6 +53,10 @@ class Rule(NamedTuple):
     def is_quota(self) -> bool:
         return not self.refill
 
+    @property
+    def is_fine(self) -> bool:
+        return is_fine(self.capacity) or is_fine(self.refill) or is_fine(self.slowest_refill)
+
     def slot_end_ms(self, now_ms: int) -> int:
         """The end of the slot of recent use that holds `now_ms`."""
         width_ms = max(1, self.capacity * self.period_ms // self.refill // _SLOTS_PER_FILL)
@@ -70,7 +74,7 @@ class Sizing(NamedTuple):
 class LimitState(NamedTuple):
     rule: Rule
     tokens: int  # never above the true balance, which is what makes the fast path safe
-    carry: int = 0  # accrual below one millitoken, in 1 / (period_ms x shard_count) of one
+    carry: int = 0  # accrual below one grain, in 1 / (period_ms x shard_count) nanotokens
     bonus: int = 0  # what a top-up left above a rate's share
     refunded: int = 0  # since the last generation
     recent: Mapping[int, int] = {}  # use since the last generation, by the end of its slot
@@ -141,12 +145,18 @@ class BucketState(NamedTuple):
     claimed_until_ms: int = 0  # by a merge, which others leave to finish until then
     busy_ms: int = 0  # of shard 0: when its writes last called for its shards
     hold: Hold = NO_HOLD  # of shard 0
+    is_fine: bool = False  # it has met an amount that is not in whole thousandths
     write_units: int = 1  # what a write to the item costs; not stored
     unknown: object = None  # what a later release added; only the codec looks inside
 
     @property
     def is_stored(self) -> bool:
         return bool(self.incarnation)
+
+    @property
+    def grain(self) -> int:
+        """What it rounds accrual and divisions to."""
+        return 1 if self.is_fine else THOUSANDTH
 
     @property
     def is_tombstone(self) -> bool:
@@ -203,9 +213,13 @@ class BucketState(NamedTuple):
         return self.held and now_ms < self.claimed_until_ms
 
     def share(self, rule: Rule) -> int:
-        """This shard's part of the capacity. The lowest shards take the remainder."""
-        whole, remainder = divmod(rule.capacity, self.shard_count)
-        return whole + (self.shard < remainder)
+        """This shard's part of the capacity. The lowest shards take the remainder.
+
+        It goes by the rule's own grain, as shards become fine one by one.
+        """
+        grain = 1 if rule.capacity % THOUSANDTH else THOUSANDTH
+        whole, remainder = divmod(rule.capacity // grain, self.shard_count)
+        return (whole + (self.shard < remainder)) * grain
 
     def ceiling(self, limit: LimitState) -> int:
         """The most that a refund may lift a rate to."""

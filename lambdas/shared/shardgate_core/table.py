@@ -8,15 +8,9 @@ from typing import Final
 
 from .effects import Call, Flow, Sleep, run_all
 from .errors import ConfigurationError, NewerFormat, RateLimiterUnavailable
-from .keys import POLICY_SORT_KEY, Item
+from .keys import Item
 from .replies import Outcome, Reply
-from .schema import (
-    ESSENTIAL_ATTRIBUTE,
-    FORMAT_ATTRIBUTE,
-    FORMAT_VERSION,
-    KNOWN_ESSENTIALS_OF_POLICY,
-    NEWEST_POLICY_FORMAT,
-)
+from .schema import ESSENTIAL_ATTRIBUTE, FORMAT_ATTRIBUTE, NEWEST_FORMAT
 from .state import Writer
 
 _BATCH_GET_KEYS: Final = 100
@@ -46,20 +40,17 @@ class Environment:
 
 def check_format(item: Item) -> None:
     """Refuse an item that this release would misread."""
-    is_policy = item.get("SK", {}).get("S") == POLICY_SORT_KEY
     if ESSENTIAL_ATTRIBUTE in item:
-        listed = set(item[ESSENTIAL_ATTRIBUTE].get("SS", ()))
-        if not (is_policy and listed and listed <= KNOWN_ESSENTIALS_OF_POLICY):
-            unknown = sorted(listed - KNOWN_ESSENTIALS_OF_POLICY if is_policy else listed)
-            raise NewerFormat(
-                f"item {item['PK']['S']!r} has essential fields that this release does not know "
-                f"({', '.join(map(repr, unknown))}): upgrade shardgate"
-            )
+        unknown = sorted(item[ESSENTIAL_ATTRIBUTE].get("SS", ()))
+        raise NewerFormat(
+            f"item {item['PK']['S']!r} has essential fields that this release does not know "
+            f"({', '.join(map(repr, unknown))}): upgrade shardgate"
+        )
     version = float(item.get(FORMAT_ATTRIBUTE, {}).get("N", 0))  # damage is for its decoder to find
-    if version > (newest := NEWEST_POLICY_FORMAT if is_policy else FORMAT_VERSION):
+    if version > NEWEST_FORMAT:
         raise NewerFormat(
             f"item {item['PK']['S']!r} is in format {version:g}, and this release knows format "
-            f"{newest}: upgrade shardgate"
+            f"{NEWEST_FORMAT}: upgrade shardgate"
         )
 
 

@@ -4,13 +4,14 @@ Tokens come into being here and nowhere else: by creation, accrual, a new quota 
 raised quota or a top-up. `moves.py` has the changes that only move them between shards.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Final
 
-from .arithmetic import accrue, rate_units, units_per_millitoken
+from .arithmetic import accrue, in_grains, rate_units, units_per_nanotoken
 from .keys import BucketKey
 from .stamps import policy_age
 from .state import NEVER_MS, Amounts, BucketState, LimitState, Rule, Sizing
+from .units import is_fine, round_down
 
 _LONGEST_SKEW_MS: Final = 5000  # a clock that is further ahead is wrong
 
@@ -18,9 +19,10 @@ _LONGEST_SKEW_MS: Final = 5000  # a clock that is further ahead is wrong
 def first_shard(key: BucketKey, sizing: Sizing, now_ms: int, wcu_per_second: int) -> BucketState:
     """A bucket that nobody has used: one full shard, yet to be stored."""
     limits = {rule.name: LimitState(rule, rule.capacity) for rule in sizing.rules_at(now_ms)}
-    return BucketState(
+    state = BucketState(
         key, 0, 1, "", "", sizing.stamp, sizing.epoch, limits, now_ms, now_ms, wcu_per_second
     )
+    return _refined_for(state, state.rules)
 
 
 def is_current(state: BucketState, sizing: Sizing, now_ms: int) -> bool:
@@ -48,6 +50,7 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
     afresh = sizing.epoch > state.epoch or at_ms >= state.expires_ms
     limits = {}
     rules = sizing.rules_at(at_ms)
+    state = _refined_for(state, rules)
     # One shard cannot tell what a new policy does to the others: any of them may now be in debt.
     held = state.held or (
         state.shard_count > 1
@@ -95,7 +98,7 @@ def top_up(state: BucketState, amounts: Amounts) -> BucketState:
         for name, limit in state.limits.items()
     }
     in_debt = state.shard_count > 1 and any(state.limits[name].tokens < 0 for name in amounts)
-    return with_limits(state._replace(held=state.held or in_debt), limits)
+    return with_limits(refined(state, amounts)._replace(held=state.held or in_debt), limits)
 
 
 def with_tokens(state: BucketState, tokens: Amounts) -> BucketState:
@@ -104,7 +107,12 @@ def with_tokens(state: BucketState, tokens: Amounts) -> BucketState:
         name: limit._replace(tokens=tokens.get(name, limit.tokens))
         for name, limit in state.limits.items()
     }
-    return state._replace(limits=limits)
+    return refined(state, tokens)._replace(limits=limits)
+
+
+def refined(state: BucketState, amounts: Amounts) -> BucketState:
+    """The shard, made fine if any of `amounts` is."""
+    return state._replace(is_fine=True) if any(map(is_fine, amounts.values())) else state
 
 
 def leave_room(
@@ -118,6 +126,10 @@ def leave_room(
         if not limit.rule.is_quota and limit.tokens > most:
             limits[name] = limit._replace(tokens=most)
     return after._replace(limits=limits)
+
+
+def _refined_for(state: BucketState, rules: Sequence[Rule]) -> BucketState:
+    return state._replace(is_fine=True) if any(rule.is_fine for rule in rules) else state
 
 
 def _dated_back(state: BucketState, now_ms: int) -> BucketState:
@@ -160,11 +172,11 @@ def _accrued(state: BucketState, limit: LimitState, at_ms: int) -> LimitState:
     rule = limit.rule
     if rule.is_quota:
         return limit
-    scale = units_per_millitoken(state, rule)
+    scale = units_per_nanotoken(state, rule)
     ended_ms = max(state.anchor_ms, min(at_ms, rule.until_ms or at_ms))
     units = rate_units(state, limit, ended_ms)
     units = accrue(units, rule.slowest_refill * (at_ms - ended_ms), state.share(rule) * scale)
-    return LimitState(rule, *divmod(units, scale), dormant=limit.dormant)
+    return LimitState(rule, *in_grains(state, rule, units), dormant=limit.dormant)
 
 
 def _as_quota(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> LimitState:
@@ -184,11 +196,11 @@ def _as_rate(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> Lim
     since_ms = max(state.anchor_ms, min(since_ms, at_ms))
     before = _accrued(state, old, since_ms)
     share = state.share(rule)
-    scale = units_per_millitoken(state, rule)
+    scale = units_per_nanotoken(state, rule)
     units = before.tokens * scale
     if not old.rule.is_quota:
-        units += before.carry * rule.period_ms // old.rule.period_ms
+        units += round_down(before.carry * rule.period_ms // old.rule.period_ms, state.grain)
     if old.rule.is_quota or rule.capacity < old.rule.capacity:
         units = min(units, share * scale)
     units = accrue(units, rule.refill * (at_ms - since_ms), share * scale)
-    return LimitState(rule, *divmod(units, scale))
+    return LimitState(rule, *in_grains(state, rule, units))

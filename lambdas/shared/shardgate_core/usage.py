@@ -7,11 +7,12 @@ writing it again is harmless. Use in an hour is the difference from the snapshot
 from contextlib import suppress
 from typing import Final, NamedTuple
 
-from .codec import decode, decode_counters, number, string
+from .codec import amount, decode, decode_counters, number, string
 from .errors import DamagedShard
 from .keys import BucketKey, Item, Kind, item_key, parse_bucket_key, parse_partition, partition
-from .schema import FORMAT_VERSION
+from .schema import FORMAT_VERSION, NEWEST_FORMAT
 from .state import Amounts, BucketState
+from .units import is_fine
 
 DEFAULT_RETENTION_DAYS: Final = 400
 
@@ -57,19 +58,19 @@ def closing_snapshot(totals: Totals, later: Totals | None) -> Item | None:
     if not totals.counters or (later and later.hour == totals.hour):
         return None
     next_hour = max(totals.hour + 1, later.hour if later else 0)
-    key = totals.key
+    key, has_fine_total = totals.key, any(map(is_fine, totals.counters.values()))
     return {
         **item_key(
             partition(key.namespace, Kind.USAGE, key.entity_id),
             f"{hour_key(next_hour)}#{totals.series}#{key.resource}",
         ),
         "GSI2PK": string(key.resource_index_key()),
-        "v": number(FORMAT_VERSION),
+        "v": number(NEWEST_FORMAT if has_fine_total else FORMAT_VERSION),
         "first": number(totals.first_hour),
         "hr": number(totals.hour),
         "days": number(totals.retention_days),
         "ttl": number((next_hour + 24 * (totals.retention_days + 1)) * 3600),
-        **{counter: number(total) for counter, total in totals.counters.items()},
+        **{counter: amount(total) for counter, total in totals.counters.items()},
     }
 
 

@@ -15,8 +15,9 @@ from . import codec, demand
 from .codec import REFUNDED, TOKENS, WRITE_ID_ATTRIBUTES, slot_key
 from .expression import Update
 from .keys import BucketKey, Item
-from .schema import ESSENTIAL_ATTRIBUTE, FORMAT_VERSION, TTL_ATTRIBUTE
+from .schema import ESSENTIAL_ATTRIBUTE, NEWEST_FORMAT, TTL_ATTRIBUTE
 from .state import HOUR_MS, BucketState, Delta, LimitState, Rule, Writer
+from .transitions import refined
 
 # An expression has at most 4 KB and 300 operators. These bounds keep every write within that.
 MOST_SLOTS_IN_A_REFUND: Final = 24
@@ -64,14 +65,15 @@ def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
             continue
         tokens = update.name(TOKENS + rule.name)
         if not rule.soft:
-            update.require(tokens, ">=", amount)
+            update.require_amount(tokens, ">=", amount)
         elif rule.name not in target.overdrawn:
-            fits = f"{tokens} >= {update.value(amount)}"
+            fits = f"{tokens} >= {update.amount(amount)}"
             update.conditions.append(f"(shard_count = {update.value(1)} OR {fits})")
-        update.add(tokens, -amount)
+        update.add_amount(tokens, -amount)
         if amount and not rule.is_quota:
             _record_use(update, slot_key(position, rule.slot_end_ms(now_ms)), amount)
     _count(update, delta, 1, now_ms // HOUR_MS)
+    _raise_format(update)
     return Write("UpdateItem", update.params(), write_id)
 
 
@@ -158,10 +160,10 @@ def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str
     for name, limit in after.limits.items():
         old, left = before.limits.get(name), final.limits[name].tokens
         if old is None or limit.renewed:
-            update.set(update.name(TOKENS + name), left)
+            update.set_amount(update.name(TOKENS + name), left)
             continue
         if left != old.tokens:
-            update.add(update.name(TOKENS + name), left - old.tokens)
+            update.add_amount(update.name(TOKENS + name), left - old.tokens)
         if not is_exact:
             _guard_tokens(update, old, limit, left, after)
     for name, limit in before.limits.items():
@@ -172,6 +174,7 @@ def rewrite(before: BucketState, after: BucketState, delta: Delta, write_id: str
     if delta.tokens or after.used_ms < before.used_ms:
         update.set("lu", after.refilled_ms)
     _count(update, delta, 1, max(after.usage_hour, after.refilled_ms // HOUR_MS))
+    _raise_format(update, final)
     return Write("UpdateItem", update.params(), write_id)
 
 
@@ -194,19 +197,20 @@ def refund(
     for name, amount in delta.tokens.items():
         limit = state.limits[name]
         tokens = update.name(TOKENS + name)
-        update.add(tokens, amount)
+        update.add_amount(tokens, amount)
         if not limit.rule.is_quota:
-            update.require(tokens, "<=", state.ceiling(limit) - amount)
-            update.add(update.name(REFUNDED + name), amount)
+            update.require_amount(tokens, "<=", state.ceiling(limit) - amount)
+            update.add_amount(update.name(REFUNDED + name), amount)
     positions = list(state.limits)
     for (name, end_ms), amount in slots.items():
         # A slot below zero would hide later use in it.
         slot = "ru." + update.name(slot_key(positions.index(name), end_ms))
-        value = update.value(amount)
+        value = update.amount(amount)
         update.sets.append(f"{slot} = if_not_exists({slot}, {value}) - {value}")
         absent = f"attribute_not_exists({slot}) AND size(ru) <= rm"
         update.conditions.append(f"({slot} >= {value} OR {absent})")
     _count(update, delta, -1, max(state.usage_hour, now_ms // HOUR_MS))
+    _raise_format(update)
     first = update.params()
     # A credit must never land twice. A resend therefore proves that the ring of ids still reaches
     # back to before the first attempt, and shuts that attempt out in case it is still in flight.
@@ -263,12 +267,19 @@ def delete(item: Item) -> Item:
 
 def _begin(key: BucketKey, shard: int, write_id: str) -> Update:
     update = Update(key.item_key(shard))
-    update.require("v", "=", FORMAT_VERSION)  # which also means that the item exists
+    update.require("v", "<=", NEWEST_FORMAT)  # which also means that the item exists
     update.conditions.append(f"attribute_not_exists({ESSENTIAL_ATTRIBUTE})")
     own_id = update.value(write_id)
     update.conditions.append(f"NOT {own_id} IN ({_ID_RING})")
     update.sets += [*reversed(_SHIFT_IDS), f"{WRITE_ID_ATTRIBUTES[0]} = {own_id}"]
     return update
+
+
+def _raise_format(update: Update, after: BucketState | None = None) -> None:
+    """No write lowers it, so these commute."""
+    if update.has_fine_amount or (after and after.is_fine):
+        update.set("v", NEWEST_FORMAT)
+        update.set(codec.FINE, 1)
 
 
 def _require_valid(update: Update, now_ms: int) -> None:
@@ -325,14 +336,14 @@ def _moved_counters(before: BucketState, after: BucketState) -> dict[str, int]:
 def _record_use(update: Update, key: str, amount: int) -> None:
     slot = "ru." + update.name(key)
     update.sets.append(
-        f"{slot} = if_not_exists({slot}, {update.value(0)}) + {update.value(amount)}"
+        f"{slot} = if_not_exists({slot}, {update.value(0)}) + {update.amount(amount)}"
     )
 
 
 def _guard_refunds(update: Update, old: LimitState, room: int) -> None:
     """Accrual must not stack on refunds that the image did not show."""
     refunded = update.name(REFUNDED + old.rule.name)
-    most = update.value(old.refunded + room)
+    most = update.amount(old.refunded + room)
     update.conditions.append(f"(attribute_not_exists({refunded}) OR {refunded} <= {most})")
 
 
@@ -342,11 +353,11 @@ def _guard_tokens(
     attribute = TOKENS + new.rule.name
     if not (new.rule.soft or new.dormant):
         # The debits that the image did not show must fit in what this write leaves.
-        update.require(update.name(attribute), ">=", old.tokens - max(0, left))
+        update.require_amount(update.name(attribute), ">=", old.tokens - max(0, left))
     if not old.rule.is_quota:  # even if it becomes a quota, which may be above its share
         _guard_refunds(update, old, max(0, after.ceiling(new) - new.tokens))
     elif not new.rule.is_quota:
-        update.require(update.name(attribute), "<=", old.tokens)
+        update.require_amount(update.name(attribute), "<=", old.tokens)
 
 
 def _count(update: Update, delta: Delta, sign: int, hour: int) -> None:
@@ -357,7 +368,7 @@ def _count(update: Update, delta: Delta, sign: int, hour: int) -> None:
         update.sets.append(f"hr = {value}")
     for counter, amount in delta.counters.items():
         if amount:
-            update.add(update.name(counter), sign * amount)
+            update.add_amount(update.name(counter), sign * amount)
 
 
 def _less(state: BucketState, delta: Delta) -> BucketState:
@@ -370,6 +381,7 @@ def _less(state: BucketState, delta: Delta) -> BucketState:
     counters = dict(state.counters)
     for counter, amount in delta.counters.items():
         counters[counter] = counters.get(counter, 0) + amount
+    state = refined(refined(state, delta.tokens), delta.counters)
     return state._replace(limits=limits, counters=counters)
 
 

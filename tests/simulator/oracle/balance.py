@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from tests.simulator.oracle.floor import SLOT_FRACTION
 from tests.simulator.oracle.violation import Violation
+from tests.simulator.units import GRAIN
 
-_ROUNDING = 2  # millitokens, of a share and of a balance
+_ROUNDING = 2 * GRAIN  # of a share and of a balance
 
 
 class Part(NamedTuple):
@@ -23,7 +24,8 @@ class Part(NamedTuple):
 def part_of(spec, shard_count):
     shares = [shape.capacity / shard_count for shape in spec.shapes]
     rates = [shape.per_ms / shard_count for shape in spec.shapes]
-    return Part(math.floor(min(shares)), math.ceil(max(shares)), min(rates), max(rates))
+    least, most = math.floor(min(shares) / GRAIN), math.ceil(max(shares) / GRAIN)
+    return Part(least * GRAIN, most * GRAIN, min(rates), max(rates))
 
 
 def _early(write, part):
@@ -139,10 +141,10 @@ class Balance:
         count = write.new.shard_count
         part = part_of(last.spec, count)
         on_the_way = part.most_per_ms * max(0, write.now_ms - write.new.refilled_ms)
-        self.marks = [m._replace(least=m.least / 2 - 1, shard_count=count) for m in self.marks]
+        self.marks = [m._replace(least=m.least / 2 - GRAIN, shard_count=count) for m in self.marks]
         child = copy.copy(self)
         child.marks = [*self.marks[:-1], last._replace(least=given, shard_count=count)]
-        child.most, child._debits, child._refundable = given + on_the_way + 1, [], Counter()
+        child.most, child._debits, child._refundable = given + on_the_way + GRAIN, [], Counter()
         least = last.least - given - on_the_way - 1
         self.marks[-1] = last._replace(least=least, shard_count=count)
         self.most += part.most_per_ms * self._skew_ms - given

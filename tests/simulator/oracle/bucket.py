@@ -12,6 +12,7 @@ from tests.simulator.oracle.kinds import ChangingLimit
 from tests.simulator.oracle.merge import check_merge
 from tests.simulator.oracle.quota import QuotaLedger
 from tests.simulator.oracle.violation import Violation
+from tests.simulator.units import GRAIN
 
 # How long a sharded bucket may make a request wait for one shard, rather than use several.
 SHORT_WAIT_MS = 1000
@@ -162,21 +163,25 @@ class BucketModel:
                 counts = {number: shard.count for number, shard in self._shards.items()}
                 for spec in specs if name in self._changing else ():
                     least = partial(self._changing[name].least_by_shard, spec, epoch, asked)
-                    if sum(least(pooled_ms, counts).values()) < amount + len(counts):
+                    if sum(least(pooled_ms, counts).values()) < amount + GRAIN * len(counts):
                         return True
-                    short_shards.update(s for s, n in least(at_ms, counts).items() if n <= amount)
+                    short_shards.update(
+                        s for s, n in least(at_ms, counts).items() if n < amount + GRAIN
+                    )
             elif specs[0].quota_ms:
                 if self._quota_may_refuse(name, epoch, capacity - amount, asked, pooled_ms):
                     return True
                 short_shards.update(self._shards)
             elif may_wait_for_one:
                 floors = self._floors(name, epoch, capacity, asked, at_ms)
-                short_shards.update(shard for shard, least in floors.items() if least <= amount)
-                if sum(floors.values()) < amount + len(floors):
+                short_shards.update(
+                    shard for shard, least in floors.items() if least < amount + GRAIN
+                )
+                if sum(floors.values()) < amount + GRAIN * len(floors):
                     return True
             else:
                 floors = self._floors(name, epoch, capacity, asked, pooled_ms)
-                if floors and sum(floors.values()) < amount + len(floors):
+                if floors and sum(floors.values()) < amount + GRAIN * len(floors):
                     return True
         is_sampled = count > _WIDE_SHARDS and 0 in short_shards and len(short_shards) > 1
         return may_wait_for_one and (is_sampled or short_shards == self._shards.keys())

@@ -5,8 +5,9 @@ That is the same as bounding debits less refunds in every interval.
 
 from tests.simulator.oracle.policy import Shape
 from tests.simulator.oracle.violation import Violation
+from tests.simulator.units import GRAIN
 
-ROUNDING = 33  # millitokens: under one for each shard's share
+ROUNDING = 33 * GRAIN  # under one for each shard's share
 
 
 class Textbook:

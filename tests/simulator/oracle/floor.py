@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from tests.simulator.units import GRAIN
+
 SLOT_FRACTION = 1 / 32
 
 
@@ -49,7 +51,9 @@ class RateFloor:
     def split(self, now_ms, image_since_ms):
         """Halve it, past and all, and return the other half."""
         self._shard_count *= 2
-        self._marks = [m._replace(level=m.level / 2 - 1, stored=m.stored // 2) for m in self._marks]
+        self._marks = [
+            m._replace(level=m.level / 2 - GRAIN, stored=m.stored // 2) for m in self._marks
+        ]
         self._split_ms = now_ms
         other = RateFloor(*self._place)
         other._shard_count, other._marks = self._shard_count, list(self._marks)
@@ -166,5 +170,6 @@ class RateFloor:
 
 @lru_cache(maxsize=1024)
 def _bounds_of(shapes, count):
-    shares, rates = [s.capacity // count for s in shapes], [s.per_ms / count for s in shapes]
+    shares = [s.capacity // count // GRAIN * GRAIN for s in shapes]
+    rates = [s.per_ms / count for s in shapes]
     return _Bounds(min(shares), max(shares), min(rates), max(rates))

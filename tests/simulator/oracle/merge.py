@@ -4,6 +4,7 @@ from collections import Counter
 
 from tests.simulator.oracle.balance import part_of
 from tests.simulator.oracle.violation import Violation
+from tests.simulator.units import GRAIN
 
 
 def check_merge(writes, specs, skew_ms):
@@ -24,7 +25,7 @@ def check_merge(writes, specs, skew_ms):
             sum(_held_at(write, name, specs[name], at_ms, pick) for write in writes)
             for at_ms, pick in [(heirs[0].refilled_ms - skew_ms, min), (heirs[0].refilled_ms, max)]
         )
-        rounding = 0 if specs[name].quota_ms else 2 * len(writes)
+        rounding = 0 if specs[name].quota_ms else 2 * GRAIN * len(writes)
         if not least - rounding <= held <= most + rounding:
             raise Violation(
                 "over-admission" if held > most else "lost tokens",

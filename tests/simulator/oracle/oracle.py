@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from decimal import Decimal
 from urllib.parse import unquote
 
 from shardgate._model.limit import limit_to_json
@@ -17,6 +18,7 @@ from tests.simulator.oracle.usage import UsageLedger
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.oracle.write import Write
 from tests.simulator.store import item_bytes
+from tests.simulator.units import GRAIN
 
 _MOST_ITEM_BYTES = 1024
 _ROOMY_ITEM_BYTES = 950
@@ -36,6 +38,7 @@ class _Models(dict):
 
 class Oracle:
     def __init__(self, scenario, timeline, inline_limits, counts):
+        self._scenario = scenario
         self._timeline = timeline
         self._counts = counts
         self._history = History(map(limit_to_json, inline_limits))
@@ -58,7 +61,8 @@ class Oracle:
                 if not old or old["doc"] != item["doc"]:
                     self._on_policy(item)
             elif item and "/TOPUP#" in item["PK"]["S"]:
-                top_up = json.loads(item["amounts"]["S"])
+                stored = json.loads(item["amounts"]["S"])
+                top_up = {name: int(Decimal(n) * GRAIN) for name, n in stored.items()}
         for old, new in changes:
             if (new or old)["SK"]["S"] != BUCKET_SORT_KEY:
                 continue
@@ -138,6 +142,8 @@ class Oracle:
             self._incarnations.add(write.new.incarnation)
         if old and any(old[name] != new[name] for name in ("GSI2PK", "GSI3PK")):
             raise Violation("index write", f"an update of {key} changed an index key")
+        if new["v"]["N"] != "1" and not self._scenario.uses_format_2:
+            raise Violation("format", f"{key} is closed to the release, with nothing new in use")
         if not write.new.shard < write.new.shard_count <= _MOST_SHARDS:
             raise Violation("shard count", f"{key} is one of {write.new.shard_count}")
         by_aggregator = write.sent.process.name.startswith("aggregator")

@@ -7,13 +7,14 @@ from functools import cache
 from typing import NamedTuple
 
 from tests.simulator.scenario import INLINE, RESOURCE
+from tests.simulator.units import TOKEN
 
 _MINUTE_MS, _DAY_MS = 60_000, 86_400_000
 _CALENDAR_MS = {"* * * * *": _MINUTE_MS, "hour": 60 * _MINUTE_MS, "day": _DAY_MS}
 
 
 class Shape(NamedTuple):
-    capacity: float  # millitokens, as every amount here
+    capacity: float
     per_ms: float
 
 
@@ -44,7 +45,8 @@ class Spec(NamedTuple):
 def spec_of(fields):
     def shape(amount, burst):
         seconds = fields.get("period_seconds")
-        return Shape(round((burst or amount) * 1000), amount / seconds if seconds else 0)
+        per_ms = amount * TOKEN / (seconds * 1000) if seconds else 0
+        return Shape(round((burst or amount) * TOKEN), per_ms)
 
     shapes, window_ms = [shape(fields["amount"], fields.get("burst"))], ()
     for when, amount, burst in fields.get("schedule", ()):

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.scenario import LOCAL_FRACTION, LONER, RESOURCE
+from tests.simulator.units import GRAIN, TOKEN
 
 _PERIODS_MS = {"* * * * *": 60_000, "hour": 3_600_000, "day": 86_400_000}
 
@@ -17,9 +18,11 @@ class _Meter:
 
     def __init__(self, limit, fraction, timeout_ms):
         self._period_ms = _PERIODS_MS.get(limit.reset)
-        self._per_ms = 0 if limit.reset else limit.amount * fraction / limit.period_seconds
-        self._capacity = (limit.burst or limit.amount) * 1000 * fraction
-        self._slack = 2 + self._per_ms * timeout_ms
+        self._per_ms = (
+            0 if limit.reset else limit.amount * TOKEN * fraction / (limit.period_seconds * 1000)
+        )
+        self._capacity = (limit.burst or limit.amount) * TOKEN * fraction
+        self._slack = 2 * GRAIN + self._per_ms * timeout_ms
         self._used, self._at_ms = 0, -math.inf
 
     def take(self, amount, started_ms, now_ms):

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from tests.simulator.oracle.violation import Violation
+from tests.simulator.units import TOKEN
 
 _HOUR_MS = 3_600_000
 
@@ -27,7 +28,7 @@ class UsageLedger:
         reported = Counter()
         for row in rows:
             for name, tokens in row.consumed.items():
-                reported[int(row.start.timestamp()) // 3600, name] = round(tokens * 1000)
+                reported[int(row.start.timestamp()) // 3600, name] = round(tokens * TOKEN)
         charged = self._charged[entity_id, resource]
         if reported != charged:
             raise Violation("usage", f"{entity_id} was charged {charged} and reports {reported}")

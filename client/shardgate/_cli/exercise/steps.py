@@ -14,8 +14,9 @@ from shardgate_core.effects import Flow, Sleep
 from shardgate_core.keys import Item
 from shardgate_core.replies import Outcome
 from shardgate_core.stamps import make_stamp
-from shardgate_core.state import MILLI, NO_DELTA, OWN_USE, BucketState, Delta, Rule, Sizing
+from shardgate_core.state import NO_DELTA, OWN_USE, BucketState, Delta, Rule, Sizing
 from shardgate_core.table import Table
+from shardgate_core.units import TOKEN
 
 from ..._model.limit import MAX_LIMITS_PER_BUCKET
 from ..._model.settings import DEFAULT_WCU_PER_SECOND
@@ -142,7 +143,7 @@ def _transaction(table: Table, key: ScratchKey) -> Flow[str]:
         actions = [("Update", update.params), ("Put", put.params), ("ConditionCheck", check)]
         _expect("the outcome", (yield from table.transact(actions)).outcome.name, outcome.name)
         stored = filter(None, (yield from shards.read(table, key, [0, 1])).values())
-        tokens = [limit.tokens / MILLI for shard in stored for limit in shard.limits.values()]
+        tokens = [limit.tokens / TOKEN for shard in stored for limit in shard.limits.values()]
         _expect("the balances", tokens, balances)
     return "applies all of its actions or none"
 
@@ -218,7 +219,7 @@ STEPS: Final[dict[str, Step]] = {
 def _create(
     table: Table, key: ScratchKey, limit_count: int = 1, shard: int = 0
 ) -> Flow[BucketState]:
-    rules = tuple(Rule(f"limit{n}", 1000 * MILLI, MILLI, 1000) for n in range(limit_count))
+    rules = tuple(Rule(f"limit{n}", 1000 * TOKEN, TOKEN, 1000) for n in range(limit_count))
     sizing = Sizing(make_stamp([0, 0, 0, 0]), 0, lambda now_ms: rules)
     state = transitions.first_shard(key, sizing, table.env.now_ms(), DEFAULT_WCU_PER_SECOND)
     write = writes.create(_as_shard(state, shard), _delta(state, 600), _id(table))
@@ -310,7 +311,7 @@ def _debit_of(table: Table, state: BucketState, amount: int) -> writes.Write:
 
 def _refund_of(table: Table, state: BucketState, amount: int) -> writes.Write:
     slots = {
-        (name, end_ms): amount * MILLI
+        (name, end_ms): amount * TOKEN
         for name, limit in state.limits.items()
         for end_ms in limit.recent
     }
@@ -324,8 +325,8 @@ def _query_of(attribute: str, partition_key: str, comparison: str) -> Item:
 
 
 def _delta(state: BucketState, amount: int) -> Delta:
-    tokens = dict.fromkeys(state.limits, amount * MILLI)
-    return Delta(tokens, {OWN_USE + name: milli for name, milli in tokens.items()})
+    tokens = dict.fromkeys(state.limits, amount * TOKEN)
+    return Delta(tokens, {OWN_USE + name: taken for name, taken in tokens.items()})
 
 
 def _id(table: Table) -> str:
@@ -334,9 +335,9 @@ def _id(table: Table) -> str:
 
 def _expect_amounts(state: BucketState, tokens: int, used: int, recent: int = 0) -> None:
     for name, limit in state.limits.items():
-        _expect("the balance", limit.tokens / MILLI, tokens)
-        _expect("the usage", state.counters.get(OWN_USE + name, 0) / MILLI, used)
-        _expect("the recent use", sum(limit.recent.values()) / MILLI, recent)
+        _expect("the balance", limit.tokens / TOKEN, tokens)
+        _expect("the usage", state.counters.get(OWN_USE + name, 0) / TOKEN, used)
+        _expect("the recent use", sum(limit.recent.values()) / TOKEN, recent)
 
 
 def _expect(what: str, found: object, expected: object) -> None:
