@@ -17,7 +17,7 @@ from ._client.async_limiter import AsyncRateLimiter
 from ._client.decorator import rate_limited
 from ._client.lease import AsyncLease, Lease
 from ._client.limiter import RateLimiter
-from ._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from ._model.errors import OutOfCredits, RateLimitExceeded, RequestTooLarge, ResourceDisabled
 from ._model.events import Event
 from ._model.limit import Limit
 from ._model.status import LimitStatus, ShardStatus, Status
@@ -40,6 +40,7 @@ __all__ = [
     "Lease",
     "Limit",
     "LimitStatus",
+    "OutOfCredits",
     "RateLimitExceeded",
     "RateLimiter",
     "RateLimiterUnavailable",

@@ -101,7 +101,7 @@ def test_a_destructive_step_waits_for_a_yes(shardgate, admin, single, monkeypatc
         ("limits set 'rpm={amount: 1, perod: s}'", 2, "Did you mean 'period'"),
         ("limits delete cals -r r -y", 1, "Did you mean 'calls'"),
         ("top-up e r cals=5", 1, "Did you mean 'calls'"),
-        ("top-up e r calls=-5", 2, "not an amount"),
+        ("top-up e r calls=-5", 2, "only credits"),
         ("grow-shards e r 3 -y", 2, "power of two"),
         ("grow-shards e r 2 --hold-seconds -1 -y", 2, "--hold-seconds"),
         ("grow-shards e r 2 --hold-seconds 9999999999 -y", 2, "316224000"),
@@ -224,3 +224,14 @@ def test_plan_shows_before_and_after(shardgate, admin, tmp_path):
     assert shardgate("apply --json", path).json["unlisted"] == 1
     assert shardgate("apply --prune -y", path).code == 0
     assert shardgate("plan --prune --check", path).code == 0
+
+
+def test_credits_are_set_topped_up_taken_back_and_shown_exactly(shardgate, single):
+    assert shardgate("limits set usd=credits n=5/day").code == 0
+    for amount in ("0.5", "-0.00015"):
+        assert shardgate(f"top-up e r usd={amount}").code == 0
+    single.limiter.acquire("e", "r", {"n": 5, "usd": 0.0000001})
+    assert shardgate("reset e r --limit n -y").out == "Reset 'n' of entity 'e' on 'r'.\n"
+    assert "0.4998499 " in shardgate("status e r").out
+    assert single.balance("n") == 5
+    assert shardgate("usage -e e --csv").out.endswith('"usd",0.0000001\n')

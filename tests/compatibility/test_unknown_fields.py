@@ -118,7 +118,7 @@ def policy(stores):
     document = json.loads(item["doc"]["S"]) | DOCUMENT_FIELDS
     level = document["levels"]["r"]
     level["note"] = None
-    level["limits"][0]["alert_at"] = [0.8]
+    level["limits"][0]["warn_at"] = [0.8]
     level["limits"][0]["schedule"][0].append("weekend")
     put(stores, {**item, "doc": {"S": json.dumps(document)}, "amount": AMOUNT})
     return stores
@@ -155,7 +155,7 @@ def test_a_policy_keeps_them_through_every_edit(policy):
         [Limit.per_hour("a", 1), Limit.per_hour("n", 9).during("sat,sun", 2)], "e", "r"
     )
     document, level = stored_policy(policy)
-    added = {"alert_at": [0.8], "schedule": [["sat,sun", 2, None, "weekend"]]}
+    added = {"warn_at": [0.8], "schedule": [["sat,sun", 2, None, "weekend"]]}
     assert level["limits"] == [
         {"name": "a", "amount": 1, "period_seconds": 3600},
         {"name": "n", "amount": 9, "period_seconds": 3600, **added},
@@ -169,7 +169,7 @@ def test_a_limit_s_additions_leave_the_policy_with_it(policy):
     policy.admin.delete_limits("e", "r")
     policy.admin.set_limits([SCHEDULED], "e", "r")
     (limit,) = stored_policy(policy)[1]["limits"]
-    assert ("alert_at" in limit, limit["schedule"]) == (False, [["sat,sun", 5, None]])
+    assert ("warn_at" in limit, limit["schedule"]) == (False, [["sat,sun", 5, None]])
 
 
 def test_setting_the_same_limits_again_writes_nothing(policy):

@@ -357,3 +357,17 @@ def test_headers_list_each_limit_that_can_refuse_at_its_tightest_level(sandbox):
         "RateLimit-Policy": '"rpm";q=6;w=60, "tokens";q=1000',
         "RateLimit": '"rpm";a=5;w=10, "tokens";a=0;w=86400',
     }
+
+
+def test_credits_a_zero_limit_and_a_private_one_each_have_their_answer(serve, sandbox):
+    admin = sandbox.admin()
+    admin.set_limits([Limit.credits("usd", measures="rpm")], PEER)
+    admin.set_limits([Limit.per_minute("rpm", 0)], "192.0.2.2")
+    admin.set_limits([Limit.per_hour("secret", 1, measures="rpm", private=True)], "192.0.2.3")
+    get = serve(legacy_headers=True)
+    assert_problem(get(), 402)
+    assert_problem(get(peer="192.0.2.2"), 403)
+    responses = [get(peer="192.0.2.3") for _ in range(2)]
+    assert_problem(responses[1], 429)
+    assert responses[1].headers["Retry-After"] == "3600"
+    assert not any("secret" in f"{each.headers} {each.text}" for each in responses)

@@ -198,3 +198,51 @@ def test_the_schema_knows_the_keys_that_the_reader_does():
     validator = jsonschema.Draft202012Validator(SCHEMA)
     assert all(validator.is_valid(yaml.safe_load(example)) for example in EXAMPLES)
     assert not validator.is_valid({"defaults": {"rpm": {"amount": 1, "perod": "s"}}})
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("credits", Limit.credits("n")),
+        ("0/minute", Limit.per_minute("n", 0)),
+        ("0.00015/s", Limit.per_second("n", 0.00015)),
+        ("{amount: 0, reset: day, shadow: true}", Limit.quota("n", 0, reset="day", shadow=True)),
+        (
+            "{credits: true, alert_below: 0.5, measures: usd}",
+            Limit.credits("n", alert_below=0.5, measures="usd"),
+        ),
+        (
+            "{amount: 5, period: day, measures: requests, private: true}",
+            Limit.per_day("n", 5, measures="requests", private=True),
+        ),
+        *(
+            (
+                f"{{amount: 9, reset: day, alert_at: {at}}}",
+                Limit.quota("n", 9, reset="day", alert_at=want),
+            )
+            for at, want in [("[1, 0.8]", [0.8, 1]), ("[57%, 100%]", [0.57, 1]), ("0.125", [0.125])]
+        ),
+    ],
+)
+def test_every_kind_of_limit_is_read_written_back_and_in_the_schema(read, text, limit):
+    for form in (yaml.safe_load(text), limit_form.write_limit(limit)):
+        jsonschema.validate({"defaults": {"n": form}}, SCHEMA)
+        assert read(json.dumps({"defaults": {"n": form}}))[0][Scope()] == [limit]
+    assert read(f"defaults:\n  n: {text}")[0][Scope()] == [limit]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("{credits: true, amount: 50}", "only what top_up adds"),
+        ("{credits: true, period: day}", "only what top_up adds"),
+        ("{credits: false}", "needs 'amount'"),
+        ("{amount: 5, period: day, alert_at: [0.8]}", "is for quotas"),
+        ("{amount: 5, reset: day, alert_at: [80]}", "between 1e-09 and 1"),
+        ("{amount: 5, reset: day, alert_below: 1}", "is for credits"),
+        ("{amount: 5, reset: day, measures: a b}", "1 to 64"),
+    ],
+)
+def test_a_kind_s_keys_are_not_for_another(read, text, words):
+    with pytest.raises(ValueError, match=f":2: .*{words}"):
+        read(f"defaults:\n  n: {text}")

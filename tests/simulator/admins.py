@@ -4,7 +4,16 @@ from dataclasses import replace
 from itertools import pairwise
 
 from shardgate import Limit
-from shardgate._admin import buckets, entities, plans, policies, resharding, stored_limits, usage
+from shardgate._admin import (
+    buckets,
+    entities,
+    plans,
+    policies,
+    resharding,
+    stored_limits,
+    top_ups,
+    usage,
+)
 from shardgate._admin.context import AdminContext
 from shardgate._policy.documents import Scope
 from shardgate_core.effects import Sleep
@@ -206,7 +215,7 @@ class Operator(Process):
         amounts = {limit.name: self._scenario.rounded(amount)}
         key = BucketKey(NAMESPACE, *scope)
         try:
-            yield from buckets.top_up(self._context, key, amounts, self._context.env.new_id())
+            yield from top_ups.top_up(self._context, key, amounts, self._context.env.new_id())
         except DamagedShard:
             raise
         except ConfigurationError:

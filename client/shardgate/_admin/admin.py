@@ -19,6 +19,7 @@ from .._model.periods import check_zone
 from .._model.status import Status
 from .._model.usage import Dimension, UsageRow, UsageWindow
 from .._model.validation import (
+    MAX_AMOUNT,
     check_amounts,
     check_entity_id,
     check_flag,
@@ -42,6 +43,7 @@ from . import (
     resharding,
     stored_limits,
     table_setup,
+    top_ups,
     usage,
 )
 from .audit import AuditEntry
@@ -181,12 +183,15 @@ class Admin:
             "set_bypass", _some_scope(entity_id, resource), bypass=check_flag("bypass", bypass)
         )
 
-    def reset(self, entity_id: str, resource: str) -> None:
-        """Make every limit of a bucket full, forgiving debt and dropping top-ups.
+    def reset(self, entity_id: str, resource: str, *, limit: str | None = None) -> None:
+        """Make a bucket full, or only the `limit` of that name: debt and top-ups go, credits stay.
 
-        This also mends a bucket whose items have been deleted or edited by hand.
+        With no `limit`, this also mends a bucket whose items have been deleted or edited by hand.
         """
-        self._run(buckets.reset, self._key(entity_id, resource))
+        if limit is None:
+            self._run(buckets.reset, self._key(entity_id, resource))
+        else:
+            self._run(buckets.reset_limit, self._key(entity_id, resource), check_limit_name(limit))
 
     def top_up(
         self,
@@ -198,11 +203,13 @@ class Admin:
     ) -> bool:
         """Add tokens, even above capacity; a quota's last until it resets.
 
+        A negative amount takes credits back, and may leave them in debt.
         False if `idempotency_key` has been used on this bucket in the last 90 days.
         """
-        key, checked = self._key(entity_id, resource), check_amounts("amounts", amounts)
+        key = self._key(entity_id, resource)
+        checked = check_amounts("amounts", amounts, least=-MAX_AMOUNT)
         once = uuid.uuid4().hex if idempotency_key is None else idempotency_key
-        return self._run(buckets.top_up, key, checked, check_text("idempotency_key", once, 512))
+        return self._run(top_ups.top_up, key, checked, check_text("idempotency_key", once, 512))
 
     def grow_shards(
         self, entity_id: str, resource: str, count: int, *, hold_seconds: float = 86_400

@@ -91,7 +91,9 @@ def delete(context: AdminContext, entity_id: str) -> Flow[None]:
             document.subject, deletions=document.deletions + 1, levels=document.levels
         )
         for key in sorted({EVERY_RESOURCE, *document.levels}):
-            emptied = policies.with_level(emptied, key, Level(resets=document.level(key).resets))
+            old = document.level(key)
+            level = Level(resets=old.resets, limit_resets=old.limit_resets)
+            emptied = policies.with_level(emptied, key, level)
         entity = entity_of(document)
         levels = {key: policies.describe(level) for key, level in document.levels.items()}
         before = {**(asdict(entity) if entity else {}), "levels": levels}

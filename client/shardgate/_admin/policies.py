@@ -78,6 +78,7 @@ def describe(level: Level) -> dict[str, Any]:
     return {
         "limits": [limit_to_json(limit) for limit in level.limits],
         **{name: getattr(level, name) for name in ("disabled", "bypass", "resets")},
+        **{f"resets of {name}": count for name, count in level.limit_resets},
     }
 
 

@@ -12,8 +12,8 @@ from shardgate_core.table import Table
 from .._policy.documents import Scope
 from .._policy.spec import BucketSpec, read_policy, spec_for
 from . import audit
-from .buckets import stored_root
 from .context import AdminContext
+from .shard_items import stored_root
 
 
 def grow(context: AdminContext, key: BucketKey, count: int, hold_ms: int = 0) -> Flow[None]:

@@ -1,16 +1,21 @@
 """The stored shards of an entity or a resource, whether they are sound or not."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardgate_core import codec, families, usage, writes
+from shardgate_core import codec, families, shards, transitions, usage, writes
 from shardgate_core.effects import Flow
 from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BUCKET_SORT_KEY, BucketKey, Item, Kind, parse_bucket_key, partition
 from shardgate_core.schema import BY_ENTITY_INDEX, BY_RESOURCE_INDEX
-from shardgate_core.state import MAX_SHARD_COUNT, BucketState
+from shardgate_core.state import CREDITS, MAX_SHARD_COUNT, BucketState
+from shardgate_core.table import Table
+from shardgate_core.units import from_stored
 
+from .._model.settings import DEFAULT_WCU_PER_SECOND
 from .._policy.documents import Scope
+from .._policy.spec import BucketSpec
 from .context import AdminContext, for_each
 
 _Numbers = dict[BucketKey, set[int]]
@@ -57,16 +62,20 @@ def _torn_by_a_merge(states: list[BucketState]) -> set[BucketKey]:
     }
 
 
-def delete(context: AdminContext, items: list[Item]) -> Flow[None]:
-    """Shard 0 goes first: without it, no other shard can be created again from its record.
+def delete(context: AdminContext, items: list[Item]) -> Flow[list[Item]]:
+    """Returns those that it deleted, as they were last.
 
-    The shards of a bucket whose shard 0 stays, or has been made again meanwhile, are spared.
+    Shard 0 goes first: without it, no other shard can be created again from its record. The shards
+    of a bucket whose shard 0 stays, or has been made again meanwhile, are spared.
     """
     retention_days = yield from read_retention_days(context)
+
+    deleted: list[Item] = []
 
     def delete_one(item: Item) -> Flow[None]:
         table = context.table()
         old = (yield from table.request("DeleteItem", writes.delete(item))).body.get("Attributes")
+        deleted.extend([old] if old else [])
         # The aggregator writes the same snapshot, but usage must not dip until it does.
         totals = usage.totals_in(old, retention_days) if old else None
         if totals and (snapshot := usage.closing_snapshot(totals, None)):
@@ -78,6 +87,30 @@ def delete(context: AdminContext, items: list[Item]) -> Flow[None]:
     alive = {root.lineage for root in roots.states}
     strays = [i for i in others if families.lineage_of(i.get("fam", {}).get("S", "")) not in alive]
     yield from for_each(strays, delete_one)
+    return deleted
+
+
+def credits_in(items: list[Item]) -> dict[str, int]:
+    """By limit name, over the items that are of the first one's family, however damaged."""
+    prefix, held = codec.TOKENS + CREDITS, Counter[str]()
+    for item in [item for item in items if item.get("fam") == items[0].get("fam")]:
+        for attribute, value in item.items():
+            if attribute.startswith(prefix) and "N" in value:
+                held[attribute.removeprefix(prefix)] += from_stored(value["N"])
+    return {name: amount for name, amount in held.items() if amount}
+
+
+def stored_root(table: Table, spec: BucketSpec) -> Flow[BucketState]:
+    """Shard 0, stored and ready for a new generation."""
+    root = yield from shards.read_one(table, spec.key, 0)
+    while root is None:
+        now_ms = table.env.now_ms()
+        unused = transitions.first_shard(
+            spec.key, spec.policy.sizing, now_ms, DEFAULT_WCU_PER_SECOND
+        )
+        root = (yield from shards.store(table, unused, unused)).state
+    yield from shards.create_child(table, root)
+    return root
 
 
 def read_retention_days(context: AdminContext) -> Flow[int]:

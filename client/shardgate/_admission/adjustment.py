@@ -15,6 +15,7 @@ from .._bucket.withdrawals import Charge
 from .._model.amounts import less, negated, positive
 from .._model.validation import from_nano
 from .._policy.chain import Demand
+from .._policy.measures import spare
 from .context import Context
 from .ledger import Account, Ledger
 
@@ -70,7 +71,7 @@ def _reconcile(context: Context, ledger: Ledger, account: Account, deadline: flo
     while account.busy is not None:
         if not (yield Wait(account.busy, deadline)):
             raise RateLimiterUnavailable("an earlier adjustment of this lease is still under way")
-    account.amounts = account.link.amounts(ledger.demand)
+    account.amounts = spare(account.link.amounts(ledger.demand), account.spared)
     answers_before = context.breaker.answers
     busy = account.busy = Signal()
     try:
@@ -123,7 +124,7 @@ def _await_refund(account: Account, deadline: float) -> Flow[Exception | None]:
 
 
 def _charge(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:
-    charge = Charge(amounts, account.link.counter_prefix, deadline)
+    charge = Charge(amounts, account.link.meter, deadline)
     result = yield from context.buckets.withdraw(account.link.spec, charge)
     account.receipts = [*account.receipts, *result.receipts]
     if isinstance(result.failure, Exception):

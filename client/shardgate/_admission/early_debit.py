@@ -16,7 +16,7 @@ from shardgate_core.writes import debit_would_pass
 
 from .._bucket import sampling
 from .._bucket.buckets import Buckets
-from .._bucket.receipts import Receipt, counters_of
+from .._bucket.receipts import Receipt
 from .._bucket.withdrawals import Cost, Result
 from .._model.settings import Settings
 from .._policy.cache import PolicyCache, PolicyLoader
@@ -59,7 +59,7 @@ class EarlyDebits:
         if chain is None or chain.disabled or not chain.defines(request.demand):
             return None
         claims = claims_of(chain, request.demand, self._buckets)
-        is_doubtful = any(claim.looks_short() or claim.too_large() for claim in claims)
+        is_doubtful = any(claim.looks_short() or claim.is_hopeless() for claim in claims)
         return None if is_doubtful else claims[0]
 
 
@@ -104,7 +104,7 @@ class EarlyDebit:
         link = guess.link
         bucket = guess.buckets.open(link.spec, self._deadline)
         shard, now_ms = bucket.repository.select_shard(bucket.view.count) or 0, bucket.now_ms()
-        delta = Delta(guess.amounts, counters_of(guess.amounts, link.counter_prefix))
+        delta = Delta(guess.amounts, link.meter.counters(guess.amounts))
         target, last_seen = bucket.target(shard, now_ms), bucket.view.last.get(shard)
         if last_seen and not debit_would_pass(last_seen, target, delta, now_ms):
             return
@@ -117,7 +117,7 @@ class EarlyDebit:
         if debited.state is None and shard == 0:
             bucket.note(bucket.unused())
         elif debited.applied:
-            self._receipts = [debited.receipt(guess.amounts, link.counter_prefix)]
+            self._receipts = [debited.receipt(guess.amounts, link.meter)]
             yield from sampling.check_estimate(bucket)
             self.cost = Cost(bucket.table.calls, "fast")
             if guess.buckets.is_due_to_merge(link.spec):  # in light use, it may take no other path

@@ -125,7 +125,7 @@ class Engine:
         if view.has_refused and len(chain.links) == 1 and chain.defines(request.demand):
             amounts = link.amounts(request.demand)
             if refusal := view.last_refusal(link.spec, amounts, now_ms):
-                raise exceeded([(refusal.reading, amounts)], refusal.admits_at_ms, now_ms)
+                raise exceeded([(refusal.reading, amounts)], refusal, now_ms)
 
     def _grant_prepaid(
         self, request: Request, chain: Chain, now_ms: int, start: Start
@@ -136,7 +136,7 @@ class Engine:
             return None
         claims = claims_as_last_seen(chain, request.demand, context.buckets)
         for claim in claims:
-            if claim.too_large() or context.fallback.bears_on(claim):
+            if claim.is_hopeless() or context.fallback.bears_on(claim):
                 return None
         owing = [claim for claim in claims if claim.amounts]
         results = context.prepay.cover_all(owing, now_ms)

@@ -1,11 +1,11 @@
 """What a lease holds: an account with each of its buckets. It lives as long as the lease."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from shardgate_core.effects import Signal
-from shardgate_core.state import Amounts
+from shardgate_core.state import CREDITS, Amounts
 from shardgate_core.table import Environment
 
 from .._bucket.cache import View
@@ -14,7 +14,10 @@ from .._bucket.receipts import Receipt, total_of
 from .._bucket.refund import Refunded
 from .._bucket.withdrawals import Result
 from .._model.amounts import sum_amounts
+from .._model.errors import Cause
+from .._model.status import LimitStatus
 from .._policy.chain import Chain, Demand, Link
+from .._policy.measures import spare, spared_in
 from .tokens import TokenClaim
 
 
@@ -51,9 +54,15 @@ class Account:
     inherited: Amounts = field(default_factory=dict)  # paid before a fork, so not to be refunded
     is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
     unpaid: Unpaid | None = None
+    spared: Collection[str] = ()  # the shadow limits that would have refused the request
 
     def paid(self) -> Amounts:
         return sum_amounts([self.inherited, total_of(self.receipts)])
+
+    def statuses(self, demand: Demand) -> list[LimitStatus]:
+        found = self.reading.statuses(self.link.amounts(demand)) if self.reading else []
+        spared = [name.removeprefix(CREDITS) for name in self.spared]
+        return [replace(x, exceeded=True) if x.name in spared else x for x in found]
 
     def last_seen(self, now_ms: int) -> Reading:
         return self.view.reading(self.link.spec, now_ms)
@@ -66,6 +75,7 @@ class Ledger:
     demand: Demand  # as adjusted so far
     opened_in: Environment  # a forked child has another
     is_reported: bool = False  # by `adjust` or `settle`
+    shadowed: Sequence[Cause] = ()  # what would have refused the request
 
     @property
     def is_degraded(self) -> bool:
@@ -79,9 +89,21 @@ def open_ledger(
     claims: Sequence[TokenClaim],
     results: Mapping[TokenClaim, Result],
 ) -> Ledger:
-    now_ms, accounts = env.now_ms(), []
+    now_ms, accounts, shadowed = env.now_ms(), [], list[Cause]()
     for claim in claims:
         receipts = results[claim].receipts if claim in results else ()
         reading = claim.estimate(now_ms) if receipts else None
-        accounts.append(Account(claim.link, claim.view, claim.amounts, receipts, reading))
-    return Ledger(chain, accounts, demand, env)
+        account = Account(claim.link, claim.view, claim.amounts, receipts, reading)
+        if receipts and receipts[0].amounts is not claim.amounts:
+            account.spared = spared_in(total_of(receipts))
+            account.amounts = spare(claim.amounts, account.spared)
+        if account.spared or claim.link.spec.policy.zero:
+            shadowed += _shadowed_by(account)
+        accounts.append(account)
+    return Ledger(chain, accounts, demand, env, shadowed=shadowed)
+
+
+def _shadowed_by(account: Account) -> list[Cause]:
+    spec = account.link.spec
+    zero = [x.name for x in spec.policy.zero if x.shadow and account.amounts.get(x.name)]
+    return [spec.cause(name.removeprefix(CREDITS)) for name in sorted([*account.spared, *zero])]

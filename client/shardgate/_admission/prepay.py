@@ -175,7 +175,7 @@ class Prepay:
         }
         if requests < _SMALLEST_BLOCK_REQUESTS or all(2 * left.get(n, -1) >= size[n] for n in size):
             return None
-        return Debit(size, link.counter_prefix, self._buckets.new_deadline(), requests)
+        return Debit(size, link.meter, self._buckets.new_deadline(), requests)
 
     def _order_block(self, link: Link, stock: _Stock, debit: Debit) -> Flow[None]:
         env = self._env

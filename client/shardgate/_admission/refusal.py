@@ -7,8 +7,9 @@ from functools import partial
 from shardgate_core.state import NEVER_MS, Amounts
 
 from .._bucket.reading import Reading, Refusal
-from .._model.errors import RateLimitExceeded, RequestTooLarge
+from .._model.errors import Denied, OutOfCredits, RateLimitExceeded, RequestTooLarge
 from .._model.status import LimitStatus
+from .._model.validation import format_nano
 from .tokens import TokenClaim
 
 # For each bucket: what is known of it, and what the request asked of it.
@@ -26,19 +27,16 @@ class Refused(Exception):
     now_ms: int
 
     def public(self) -> RateLimitExceeded:
-        return exceeded(self.shown, self.refusal.admits_at_ms, self.now_ms)
+        return exceeded(self.shown, self.refusal, self.now_ms)
 
 
 def refused(
     claims: Sequence[TokenClaim], refusals: Mapping[TokenClaim, Refusal], now_ms: int
-) -> Refused | RequestTooLarge:
+) -> Refused | Denied:
     slowest = max(refusals, key=lambda claim: refusals[claim].admits_at_ms)
     refusal = refusals[slowest]
     if refusal.admits_at_ms == NEVER_MS:
-        key = slowest.link.spec.key
-        return slowest.too_large() or RequestTooLarge(
-            f"the limits of {key.entity_id!r} on {key.resource!r} will never cover this request"
-        )
+        return _never(slowest, refusal)
     shown = [
         (refusals[claim].reading if claim in refusals else claim.estimate(now_ms), claim.amounts)
         for claim in claims
@@ -46,9 +44,23 @@ def refused(
     return Refused(claims, slowest, refusal, shown, now_ms)
 
 
-def exceeded(shown: Shown, admits_at_ms: int, now_ms: int) -> RateLimitExceeded:
-    seconds = max(1, admits_at_ms - now_ms) / 1000
-    return RateLimitExceeded(seconds, partial(_statuses, shown, now_ms, seconds))
+def exceeded(shown: Shown, refusal: Refusal, now_ms: int) -> RateLimitExceeded:
+    seconds = max(1, refusal.admits_at_ms - now_ms) / 1000
+    error = RateLimitExceeded(seconds, partial(_statuses, shown, now_ms, seconds))
+    return error._because(refusal.cause)
+
+
+def _never(claim: TokenClaim, refusal: Refusal) -> Denied:
+    rule, cause = refusal.rule, refusal.cause
+    whose = f"{cause.entity_id!r} on {cause.resource!r}"
+    if rule.is_credits:
+        held, needed = refusal.reading.total(rule.name), claim.amounts[rule.name]
+        return OutOfCredits(
+            f"out of credits: {cause.limit_name!r} of {whose} has {format_nano(held)}, not "
+            f"{format_nano(needed)}"
+        )._because(cause)
+    message = f"the limits of {whose} will never cover this request"
+    return claim.too_large() or RequestTooLarge(message)._because(cause)
 
 
 def _statuses(shown: Shown, now_ms: int, retry_seconds: float) -> list[LimitStatus]:

@@ -14,7 +14,7 @@ from .._bucket.receipts import Receipt
 from .._bucket.withdrawals import Cost, Debit, Result
 from .._model.errors import RequestTooLarge
 from .._model.validation import from_nano
-from .._policy.chain import Chain, Demand, Link, disabled_error
+from .._policy.chain import Chain, Demand, Link
 
 
 @dataclass(slots=True, eq=False)
@@ -24,31 +24,30 @@ class TokenClaim:
     view: View
     buckets: Buckets
 
+    @property
+    def enforced(self) -> Amounts:
+        return self.link.spec.policy.enforced(self.amounts)
+
     def known_refusal(self, now_ms: int) -> Refusal | None:
         return self.view.refusal(self.link.spec, self.amounts, now_ms)
 
     def looks_short(self) -> bool:
-        return self.view.looks_short(self.amounts)
+        return self.view.looks_short(self.enforced)
 
     def reserve(self, deadline: float) -> Flow[Result]:
-        debit = Debit(self.amounts, self.link.counter_prefix, deadline)
+        debit = Debit(self.amounts, self.link.meter, deadline)
         return self.buckets.withdraw(self.link.spec, debit)
 
     def inspect(self, deadline: float) -> Flow[Result]:
         bucket = self.buckets.open(self.link.spec, deadline)
         known = bucket.known()
-        if bucket.reading(known.values()).covering_shards(self.amounts):
+        if bucket.reading(known.values()).covering_shards(self.enforced):
             return Result()
         failure: Refusal | Exception | None
         try:
-            family = yield from sampling.look_for(bucket, self.amounts, known)
+            family = yield from sampling.look_for(bucket, self.enforced, known)
             yield from bucket.catch_up(family.values())
-            is_disabled = bucket.spec.policy.disabled
-            failure = (
-                disabled_error(bucket.spec.key)
-                if is_disabled
-                else bucket.judge(family, self.amounts)
-            )
+            failure = bucket.spec.denial(self.amounts) or bucket.judge(family, self.amounts)
         except Exception as error:
             failure = error
         return Result(failure=failure, cost=Cost(bucket.table.calls))
@@ -61,6 +60,10 @@ class TokenClaim:
 
     def estimate(self, now_ms: int) -> Reading:
         return self.view.estimate(self.link.spec, now_ms)
+
+    def is_hopeless(self) -> bool:
+        """Whether its policy alone may rule it out."""
+        return bool(self.link.spec.denial(self.amounts) or self.too_large())
 
     def too_large(self) -> RequestTooLarge | None:
         key, policy, _ = self.link.spec
@@ -76,7 +79,7 @@ class TokenClaim:
                         ": a rate saves up no more than its burst, by default one period's "
                         f"amount, so this request needs a burst of at least {amount}"
                     )
-                return RequestTooLarge(message)
+                return RequestTooLarge(message)._because(self.link.spec.cause(name))
         return None
 
 
@@ -96,7 +99,10 @@ def claims_as_last_seen(chain: Chain, demand: Demand, buckets: Buckets) -> list[
 
 
 def check_sizes(claims: Sequence[TokenClaim]) -> None:
-    """A bucket that has been topped up may hold more than its capacity."""
+    """Raises what the policy alone decides. A top-up may lift a bucket above its capacity."""
+    for claim in claims:
+        if denial := claim.link.spec.denial(claim.amounts):
+            raise denial
     for claim in claims:
         if not claim.link.spec.policy.topped_up and (error := claim.too_large()):
             raise error

@@ -15,7 +15,7 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.state import Amounts
 from shardgate_core.transitions import first_shard
 
-from .._bucket.reading import Reading
+from .._bucket.reading import Refusal
 from .._model.amounts import less, sum_amounts
 from .._model.errors import RateLimitExceeded
 from .admission import admit
@@ -38,14 +38,15 @@ class _Waiter:
 class _Line:
     """In order of arrival, but nobody goes ahead of the head, whose attempt may be in flight."""
 
-    def __init__(self, key: BucketKey, reading: Reading) -> None:
+    def __init__(self, key: BucketKey, refusal: Refusal) -> None:
         self.key = key
         self.waiters: list[_Waiter] = []
         self.wanted: Amounts = {}  # by all of them
-        self.note(reading)
+        self.note(refusal)
 
-    def note(self, reading: Reading) -> None:
+    def note(self, refusal: Refusal) -> None:
         """What the bucket held at its latest refusal."""
+        self.refusal, reading = refusal, refusal.reading
         self._read_ms = reading.now_ms
         self._rules = [r for r in reading.projected(reading.now_ms)[0].rules if not r.soft]
         self._balances = {rule.name: reading.total(rule.name) for rule in self._rules}
@@ -124,19 +125,19 @@ class WaitingRoom:
         if not self._can_wait_until(request, line.supplied_at_ms(line.wanted)):
             served_at_ms = line.supplied_at_ms(line.wanted_up_to(waiter))
             if not self._can_wait_until(request, served_at_ms):
-                raise self._refusal(waiter, served_at_ms)
+                raise self._refusal(waiter, line, served_at_ms)
         yield from _pause(request, request.waits_until)
         if line.waiters[0] is not waiter:  # out of time; and a retry would join at the back
-            raise self._refusal(waiter, line.supplied_at_ms(line.wanted))
+            raise self._refusal(waiter, line, line.supplied_at_ms(line.wanted))
 
-    def _refusal(self, waiter: _Waiter, admits_at_ms: int) -> RateLimitExceeded:
+    def _refusal(self, waiter: _Waiter, line: _Line, admits_at_ms: int) -> RateLimitExceeded:
         """In terms of its own buckets. One that this process has not seen is taken to be full."""
         now_ms, shown = self._context.env.now_ms(), []
         for claim in waiter.claims:
             seen = claim.last_seen(now_ms)
             states = seen.states or [first_shard(seen.key, seen.sizing, now_ms, 0)]
             shown.append((seen._replace(states=states), claim.amounts))
-        return exceeded(shown, admits_at_ms, now_ms)
+        return exceeded(shown, line.refusal._replace(admits_at_ms=admits_at_ms), now_ms)
 
     def _join_existing_line(self, waiter: _Waiter) -> None:
         context, request = self._context, waiter.request
@@ -144,21 +145,21 @@ class WaitingRoom:
         claims = claims_of(chain, request.demand, context.buckets) if chain else []
         for claim in claims:
             line = self._lines.get(claim.link.spec.key)
-            if line and claim.amounts.keys() & line.waiters[0].amounts.keys():
+            if line and claim.enforced.keys() & line.waiters[0].amounts.keys():
                 waiter.claims = claims
-                self._enter(waiter, line, claim.amounts)
+                self._enter(waiter, line, claim.enforced)
                 return
 
     def _join(self, waiter: _Waiter, refused: Refused) -> _Line:
-        key, reading = refused.slowest.link.spec.key, refused.refusal.reading
+        key = refused.slowest.link.spec.key
         if line := self._lines.get(key):
-            line.note(reading)
+            line.note(refused.refusal)
         else:
-            line = self._lines[key] = _Line(key, reading)
+            line = self._lines[key] = _Line(key, refused.refusal)
         waiter.claims = refused.claims
         if waiter.line is not line:
             self._leave(waiter)
-            self._enter(waiter, line, refused.slowest.amounts)
+            self._enter(waiter, line, refused.slowest.enforced)
         return line
 
     def _enter(self, waiter: _Waiter, line: _Line, amounts: Amounts) -> None:

@@ -10,14 +10,13 @@ from shardgate_core.shards import Family, HotKey
 from shardgate_core.state import BUCKET_MISSING, MAX_SHARD_COUNT, Amounts, BucketState
 
 from .._model.events import Route
-from .._policy.chain import disabled_error
-from . import resharding, sampling, steps
+from . import resharding, sampling, shadows, steps
 from .bucket import Bucket
 from .gather import gather, take_as_debt
 from .reading import Refusal, is_wide
 from .receipts import Debited, Receipt
 from .steps import Opening, Step
-from .withdrawals import Cost, Debit, Result, Withdrawal, delta_of, typical_of
+from .withdrawals import Cost, Result, Withdrawal, debits_among, delta_of, typical_of
 
 _SHARDS_TRIED: Final = 3
 _LATE: Final = 1 / 4  # of `timeout`
@@ -43,12 +42,35 @@ class Batch:
         try:
             while self._pending():
                 try:
+                    if self._bucket.spec.policy.shadows:
+                        yield from self._pass_spent_shadows()
                     yield from self._try_shards()
                 except HotKey as throttle:
                     yield from self._cool_down(throttle.shard)
         except Exception as error:
             for withdrawal in self._pending():
                 self._finish(withdrawal, failure=error)
+
+    def _pass_spent_shadows(self) -> Flow[None]:
+        bucket, pending = self._bucket, self._not_known_to_fail()
+        for debit in debits_among(pending) if self._is_late() else ():
+            shadows.spare_scarce(bucket, debit)
+        guess = shadows.guess(bucket, pending) if bucket.settings.speculative_writes else None
+        if guess is None:
+            return
+        self._route = "fast" if self._route == "local" else "slow"
+        delta = delta_of(guess.withdrawals)
+        debited = yield from bucket.debit_blind(guess.target, delta, guess.now_ms)
+        if debited.applied:
+            for each, spared in zip(pending, guess.withdrawals, strict=True):
+                each.amounts = spared.amounts
+            yield from self._grant(pending, debited)
+        else:
+            yield from self._go_on_from(guess.target.shard, debited.state)
+
+    def _is_late(self) -> bool:
+        bucket = self._bucket
+        return bucket.table.env.monotonic() - self._began > bucket.settings.timeout * _LATE
 
     def _try_shards(self) -> Flow[None]:
         bucket = self._bucket
@@ -98,6 +120,8 @@ class Batch:
                 return
             now_ms, policy = bucket.now_ms(), bucket.spec.policy
             advanced = bucket.advance(state, now_ms)
+            if policy.shadows and state.shard_count == 1:
+                shadows.spare_in_turn(bucket, advanced, pending)
             chosen = steps.fitting(advanced, pending)
             match steps.next_step(
                 state, advanced, policy, now_ms, does_any_fit=bool(chosen), may_grow=may_grow
@@ -130,9 +154,8 @@ class Batch:
         they timed out. After a while, they are judged by what the last write left.
         """
         bucket = self._bucket
-        is_late = bucket.table.env.monotonic() - self._began > bucket.settings.timeout * _LATE
-        if is_late and state is not None and state.shard_count == 1:
-            for debit in _debits(self._pending()):
+        if self._is_late() and state is not None and state.shard_count == 1:
+            for debit in debits_among(self._pending()):
                 if refusal := bucket.view.judge(bucket.spec, [state], debit.amounts, debited_ms):
                     self._finish(debit, failure=refusal)
 
@@ -144,9 +167,11 @@ class Batch:
         known = {shard: state for shard, state in known.items() if shard not in promising}
         images = yield from sampling.look_for(bucket, first.amounts, known)
         yield from bucket.catch_up(images.values())
-        for debit in _debits(self._pending()):
+        for debit in debits_among(self._pending()):
             if refusal := bucket.judge(images, debit.amounts):
                 self._finish(debit, failure=refusal)
+            else:
+                shadows.spare_short(bucket, images.values(), debit)
         if first not in (pending := self._pending()):
             return
         covering = bucket.reading(images.values()).covering_shards(first.amounts)
@@ -196,16 +221,17 @@ class Batch:
             each for each in self._withdrawals if not (each.done.is_set or each.is_abandoned)
         ]
         spec = self._bucket.spec
-        if spec.policy.disabled and (debits := _debits(pending)):
-            for debit in debits:
-                self._finish(debit, failure=disabled_error(spec.key))
-            return self._pending()
-        return pending
+        if not (spec.policy.disabled or spec.policy.zero):
+            return pending
+        for debit in debits_among(pending):
+            if denial := spec.denial(debit.amounts):
+                self._finish(debit, failure=denial)
+        return [each for each in pending if not each.done.is_set]
 
     def _not_known_to_fail(self) -> list[Withdrawal]:
         """What is pending, once the rejection cache has refused what it can."""
         bucket, pending = self._bucket, self._pending()
-        for debit in _debits(pending):
+        for debit in debits_among(pending):
             if refusal := bucket.view.refusal(bucket.spec, debit.amounts, bucket.now_ms()):
                 self._finish(debit, failure=refusal)
         return [each for each in pending if not each.done.is_set]
@@ -213,7 +239,7 @@ class Batch:
     def _grant(self, withdrawals: list[Withdrawal], debited: Debited) -> Flow[None]:
         yield from sampling.check_estimate(self._bucket)
         for each in withdrawals:
-            self._finish(each, [debited.receipt(each.amounts, each.counter_prefix)])
+            self._finish(each, [debited.receipt(each.amounts, each.meter)])
 
     def _finish(
         self,
@@ -224,8 +250,3 @@ class Batch:
         cost = Cost(self._bucket.table.calls, self._route, self._doubled_to)
         self._doubled_to = None
         withdrawal.done.set(Result([*withdrawal.kept, *receipts], failure, cost))
-
-
-def _debits(withdrawals: list[Withdrawal]) -> list[Debit]:
-    """Those that can be refused."""
-    return [each for each in withdrawals if type(each) is Debit]

@@ -126,14 +126,20 @@ class View:
     def judge(
         self, spec: BucketSpec, family: Collection[BucketState], amounts: Amounts, now_ms: int
     ) -> Refusal | None:
-        """From the whole family, or from a sample that one of its shards will soon serve."""
+        """No shadow limit has a say."""
+        amounts = spec.policy.enforced(amounts)
+        reading = self.enough_to_judge(spec, family, amounts, now_ms)
+        return reading.refusal(amounts) if reading else None
+
+    def enough_to_judge(
+        self, spec: BucketSpec, family: Collection[BucketState], amounts: Amounts, now_ms: int
+    ) -> Reading | None:
+        """The whole family is, and so is a sample that one of its shards will soon serve."""
         reading = Reading(spec.key, spec.policy.sizing, tuple(family), now_ms)
         is_whole = is_whole_bucket(family)
         if not is_whole and reading.soonest_shard(amounts) is None:
             return None
-        reading = reading._replace(may_sweep=is_whole and self.pace.may_sweep(now_ms))
-        admits_at_ms = reading.admits_at_ms(amounts)
-        return Refusal(reading, admits_at_ms) if admits_at_ms > now_ms else None
+        return reading._replace(may_sweep=is_whole and self.pace.may_sweep(now_ms))
 
     def looks_short(self, amounts: Amounts) -> bool:
         """Whether every shard seen, however long ago, had too little stored."""

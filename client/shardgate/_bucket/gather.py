@@ -8,7 +8,7 @@ from shardgate_core.state import Amounts, BucketState, Delta
 
 from .._model.amounts import less
 from .bucket import Bucket
-from .receipts import Receipt, counters_of, total_of
+from .receipts import Receipt, total_of
 from .withdrawals import Withdrawal
 
 _ROUNDS: Final = 3
@@ -73,7 +73,7 @@ def _take(
     bucket: Bucket, withdrawal: Withdrawal, state: BucketState, part: Amounts
 ) -> Flow[Receipt | None]:
     """None if the shard no longer has its part, or the bucket or its policy is another by now."""
-    delta, spec = Delta(part, counters_of(part, withdrawal.counter_prefix)), bucket.spec
+    delta, spec = Delta(part, withdrawal.meter.counters(part)), bucket.spec
     while bucket.spec is spec and not bucket.is_behind(state):
         advanced = bucket.advance(state, bucket.now_ms())
         if not withdrawal.may_take(part, advanced):
@@ -83,7 +83,7 @@ def _take(
         if found is None or (state.family and found.lineage != state.lineage):
             break
         if debited.applied:
-            return debited.receipt(part, withdrawal.counter_prefix)
+            return debited.receipt(part, withdrawal.meter)
         if state.family and found.family != state.family:
             break  # it has been merged
         state = found

@@ -8,7 +8,8 @@ from shardgate_core.state import OWN_USE, BucketState, Writer
 from shardgate_core.transitions import first_shard
 
 from .._model.amounts import sum_amounts
-from .._model.status import ShardStatus, Status
+from .._model.limit import Limit
+from .._model.status import LimitStatus, ShardStatus, Status
 from .._model.validation import from_nano
 from .._policy.spec import BucketSpec
 from .reading import Reading
@@ -26,11 +27,31 @@ def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) 
         entity_id=spec.key.entity_id,
         resource=spec.key.resource,
         shard_count=reading.states[0].shard_count,
-        statuses=tuple(reading.statuses()),
+        statuses=(*reading.statuses(), *(_zero_status(spec, x) for x in spec.policy.zero)),
         shards=tuple(_shard_status(s, now_ms) for s in reading.projected(now_ms) if s.is_stored),
         disabled=disabled,
         hold_shard_count=hold.shard_count if is_on_hold else None,
         hold_until=datetime.fromtimestamp(hold.until_ms / 1000, UTC) if is_on_hold else None,
+    )
+
+
+def _zero_status(spec: BucketSpec, limit: Limit) -> LimitStatus:
+    return LimitStatus(
+        entity_id=spec.key.entity_id,
+        resource=spec.key.resource,
+        name=limit.name,
+        amount=0,
+        capacity=0,
+        period_seconds=limit.period_seconds,
+        soft=False,
+        balance=0,
+        requested=0,
+        exceeded=False,
+        retry_after_seconds=0,
+        reset_after_seconds=0,
+        measures=limit.measures or limit.name,
+        shadow=limit.shadow,
+        private=limit.private,
     )
 
 
@@ -42,7 +63,7 @@ def _shard_status(state: BucketState, now_ms: int) -> ShardStatus:
         created_by=state.created_by.name.lower(),
         last_writer=Writer(state.write_ids[0][0]).name.lower(),
         balances={
-            rule.name: from_nano(balance(state, state.limits[rule.name], now_ms))
+            rule.limit_name: from_nano(balance(state, state.limits[rule.name], now_ms))
             for rule in state.rules
         },
         consumed={name: from_nano(total) for name, total in consumed.items()},

@@ -56,7 +56,8 @@ class Outlook:
 
     def _add_quota(self, state: BucketState, limit: LimitState, old_rule: Rule) -> None:
         """It holds what it holds until its period ends, or the one that it was stored with."""
-        self._holds_until_ms = min(self._holds_until_ms, limit.rule.until_ms)
+        if not limit.rule.is_credits:
+            self._holds_until_ms = min(self._holds_until_ms, limit.rule.until_ms)
         if old_rule.until_ms > self._at_ms:
             self._holds_until_ms = min(self._holds_until_ms, old_rule.until_ms)
         self._add(state, limit.tokens)

@@ -15,6 +15,7 @@ from shardgate_core.moves import in_one_period
 from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import project
 
+from .._model.errors import Cause
 from .._model.status import LimitStatus
 from .._model.validation import from_ms, from_nano
 from .estimate import Sample, is_whole_bucket, total_by_share
@@ -66,6 +67,16 @@ class Reading(NamedTuple):
         is_soon = shard is not None and times_ms[shard] - self.now_ms <= _short_wait_ms(self.states)
         return shard if is_soon else None
 
+    def refusal(self, amounts: Amounts) -> "Refusal | None":
+        admits_at_ms = self.admits_at_ms(amounts)
+        if admits_at_ms <= self.now_ms:
+            return None
+        return Refusal(self, admits_at_ms, self._slowest_rule(amounts))
+
+    def admits_now(self, amounts: Amounts) -> bool:
+        now_ms = self.now_ms
+        return _ready_ms(self.projected(now_ms), amounts, now_ms, self.may_sweep) <= now_ms
+
     def admits_at_ms(self, amounts: Amounts) -> int:
         """When the request will be admitted if nobody else spends: now, later, or `NEVER_MS`."""
         states = self.projected(self.now_ms) if len(self.states) > 1 else ()
@@ -73,6 +84,19 @@ class Reading(NamedTuple):
             # As pooling will leave them, or a shard in no period would seem to owe for ever.
             return self._replace(states=in_one_period(states))._first_ready_ms(amounts)
         return self._first_ready_ms(amounts)
+
+    def _slowest_rule(self, amounts: Amounts) -> Rule:
+        """Of a request that is refused."""
+        states = self.projected(self.now_ms)
+        named = [rule for rule in states[0].rules if rule.name in amounts and not rule.soft]
+        if len(named) > 1:
+            short = [r for r in named if self._total(states, r.name) < amounts[r.name]]
+            named = short or named
+        if len(named) == 1:
+            return named[0]
+        return max(
+            named, key=lambda r: (self.admits_at_ms({r.name: amounts[r.name]}), r.is_credits)
+        )
 
     def _first_ready_ms(self, amounts: Amounts) -> int:
         at_ms = self.now_ms
@@ -82,6 +106,8 @@ class Reading(NamedTuple):
                 at_ms = end_ms
                 continue
             states = self.projected(at_ms)
+            if any(_is_spent(states, rule, amounts) for rule in states[0].rules if rule.is_credits):
+                return NEVER_MS
             ready_ms = _ready_ms(states, amounts, at_ms, self.may_sweep)
             if ready_ms > self.now_ms:
                 ready_ms = max(ready_ms, _out_of_debt_ms(states, amounts, at_ms))
@@ -145,7 +171,7 @@ class Reading(NamedTuple):
         return LimitStatus(
             entity_id=self.key.entity_id,
             resource=self.key.resource,
-            name=name,
+            name=rule.limit_name,
             amount=from_nano(rule.refill or rule.capacity),
             capacity=from_nano(rule.capacity),
             period_seconds=from_ms(rule.period_ms) or None,
@@ -155,6 +181,10 @@ class Reading(NamedTuple):
             exceeded=ready_ms > now_ms or (rule.soft and total < 0),
             retry_after_seconds=(ready_ms - now_ms) / 1000,
             reset_after_seconds=(full_ms - now_ms) / 1000,
+            measures=rule.usage_name,
+            shadow=rule.shadow,
+            private=rule.private,
+            is_credits=rule.is_credits,
         )
 
 
@@ -177,14 +207,17 @@ def _ready_ms(states: list[BucketState], amounts: Amounts, now_ms: int, may_swee
 
 def _next_needed_reset_ms(states: list[BucketState], amounts: Amounts) -> int:
     """Before this, some quota cannot cover the request. 0 if each one can."""
-    resets_ms = [0]
-    for rule in states[0].rules:
-        if rule.is_quota and not rule.soft and rule.name in amounts:
-            limits = [state.limits[rule.name] for state in states]
-            tokens = [limit.tokens for limit in limits]
-            if max(sum(tokens), *tokens) < amounts[rule.name]:
-                resets_ms.append(min(limit.rule.until_ms or NEVER_MS for limit in limits))
-    return max(ms for ms in resets_ms if ms < NEVER_MS)
+    resets_ms = [
+        min(state.limits[rule.name].rule.until_ms or NEVER_MS for state in states)
+        for rule in states[0].rules
+        if rule.is_quota and not rule.soft and _is_spent(states, rule, amounts)
+    ]
+    return max((ms for ms in resets_ms if ms < NEVER_MS), default=0)
+
+
+def _is_spent(states: list[BucketState], quota: Rule, amounts: Amounts) -> bool:
+    tokens = [state.limits[quota.name].tokens for state in states]
+    return quota.name in amounts and max(sum(tokens), *tokens) < amounts[quota.name]
 
 
 def _out_of_debt_ms(states: list[BucketState], amounts: Amounts, now_ms: int) -> int:
@@ -236,3 +269,8 @@ def _is_wide(states: Sequence[BucketState]) -> bool:
 class Refusal(NamedTuple):
     reading: Reading
     admits_at_ms: int
+    rule: Rule  # that it must wait longest for
+
+    @property
+    def cause(self) -> Cause:
+        return Cause(self.reading.key.entity_id, self.reading.key.resource, self.rule.limit_name)

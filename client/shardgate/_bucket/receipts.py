@@ -6,13 +6,14 @@ from typing import NamedTuple
 from shardgate_core.state import Amounts, BucketState, Term
 
 from .._model.amounts import less, sum_amounts
+from .._policy.measures import Meter
 
 
 class Receipt(NamedTuple):
     state: BucketState  # at or after the write
     terms: Mapping[str, Term]  # of the limits that it is known to have taken tokens from
     amounts: Amounts
-    counter_prefix: str
+    meter: Meter
 
 
 class Debited(NamedTuple):
@@ -21,9 +22,9 @@ class Debited(NamedTuple):
     state: BucketState | None
     terms: Mapping[str, Term] | None  # None unless it was applied
 
-    def receipt(self, amounts: Amounts, counter_prefix: str) -> Receipt:
+    def receipt(self, amounts: Amounts, meter: Meter) -> Receipt:
         assert self.state is not None and self.terms is not None
-        return Receipt(self.state, self.terms, amounts, counter_prefix)
+        return Receipt(self.state, self.terms, amounts, meter)
 
     @property
     def applied(self) -> bool:
@@ -32,10 +33,6 @@ class Debited(NamedTuple):
 
 def terms_of(state: BucketState) -> dict[str, Term]:
     return {name: state.term(name) for name, limit in state.limits.items() if not limit.dormant}
-
-
-def counters_of(amounts: Amounts, counter_prefix: str) -> dict[str, int]:
-    return {counter_prefix + name: amount for name, amount in amounts.items() if amount}
 
 
 def total_of(receipts: Iterable[Receipt]) -> dict[str, int]:

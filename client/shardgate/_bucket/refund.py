@@ -15,8 +15,9 @@ from shardgate_core.stamps import policy_age
 from shardgate_core.state import NOTHING, Amounts, BucketState, Delta
 
 from .._model.amounts import less, negated, sum_amounts
+from .._policy.measures import Meter
 from .bucket import Bucket
-from .receipts import Receipt, counters_of, terms_of
+from .receipts import Receipt, terms_of
 
 logger = logging.getLogger("shardgate")
 
@@ -50,7 +51,7 @@ def refund(bucket: Bucket, receipts: list[Receipt]) -> Flow[Refunded]:
 
 def _refund_shard(bucket: Bucket, receipts: list[Receipt]) -> Flow[Refunded]:
     start = _start(bucket, receipts[-1].state)
-    counters = sum_amounts(counters_of(r.amounts, r.counter_prefix) for r in receipts)
+    counters = sum_amounts(r.meter.counters(r.amounts) for r in receipts)
     credited = yield from _credit(bucket, start, receipts, counters, is_fresh=False)
     if credited.has_moved and start.shard:
         credited = yield from _credit_heir(bucket, start, receipts, counters)
@@ -100,17 +101,19 @@ def _share_out(
         r.state.shard_count if r.state.family == state.family else 1 for r in receipts
     )
     if any(excess.values()) and state.shard_count > count_at_debit:
-        yield from _spill(bucket, state, count_at_debit, excess)
+        yield from _spill(bucket, state, count_at_debit, excess, receipts[0].meter)
 
 
-def _spill(bucket: Bucket, donor: BucketState, count_at_debit: int, excess: Amounts) -> Flow[None]:
+def _spill(
+    bucket: Bucket, donor: BucketState, count_at_debit: int, excess: Amounts, meter: Meter
+) -> Flow[None]:
     """What no longer fits a shard belongs to those that were split off it since the debit."""
     for shard, heir in (yield from bucket.survey()).items():
         if shard == donor.shard or shard % count_at_debit != donor.shard % count_at_debit:
             continue
         state = heir if heir.is_stored else (yield from bucket.store(heir, heir)).state
         if state is not None and any(excess.values()):
-            rest = [Receipt(donor, terms_of(donor), excess, "")]
+            rest = [Receipt(donor, terms_of(donor), excess, meter)]
             credited = yield from _credit(bucket, state, rest, {}, is_fresh=True)
             if credited.error:
                 raise credited.error
@@ -135,9 +138,7 @@ def _credit(
         tokens = {name: n for name in wanted if (n := _room(state, name, wanted[name])) > 0}
         slots = _slots_to_relieve(state, wanted)
         try:
-            if may_wait and state.is_claimed(
-                bucket.now_ms()
-            ):  # a refund would undo the merge's pin
+            if may_wait and state.is_claimed(bucket.now_ms()):  # it would undo the merge's pin
                 yield from bucket.await_merge()
                 state, is_fresh, may_wait = (yield from bucket.read(image.shard)), True, False
                 continue

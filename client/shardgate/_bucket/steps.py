@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from shardgate_core import demand, transitions, writes
-from shardgate_core.arithmetic import spendable
+from shardgate_core.arithmetic import covers, spendable
 from shardgate_core.state import Amounts, BucketState, Delta
 
 from .._model.amounts import less
@@ -53,7 +53,9 @@ def opening(
     if last_seen is not None and last_seen.is_stored:
         may_pass = writes.debit_would_pass(last_seen, target, delta, now_ms)
     elif last_seen is not None and target.shard == 0:
-        return Opening.CREATE
+        # Only a write would show that there is a bucket by now, with credits, say.
+        is_enough = covers(spendable(last_seen, now_ms), delta.tokens)
+        return Opening.CREATE if is_enough else Opening.READ
     else:
         may_pass = True
     return Opening.DEBIT_BLIND if may_speculate and may_pass else Opening.READ

@@ -14,8 +14,9 @@ from shardgate_core.effects import Signal
 from shardgate_core.state import Amounts, BucketState, Delta
 from shardgate_core.units import divide
 
-from .._model.amounts import less
+from .._model.amounts import less, sum_amounts
 from .._model.events import Route
+from .._policy.measures import Meter
 from .reading import SHORT_WAIT_MS, Refusal
 from .receipts import Receipt, total_of
 
@@ -49,7 +50,7 @@ class Result(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Withdrawal(ABC):
     amounts: Amounts  # still to take
-    counter_prefix: str
+    meter: Meter
     deadline: float
     requests: int = 1  # how many it stands for
     is_abandoned: bool = False  # its caller ran out of time
@@ -109,16 +110,15 @@ class Charge(Withdrawal):
         return ()
 
 
-def delta_of(withdrawals: Iterable[Withdrawal]) -> Delta:
-    tokens: dict[str, int] = {}
-    counters: dict[str, int] = {}
-    for withdrawal in withdrawals:
-        for name, amount in withdrawal.amounts.items():
-            tokens[name] = tokens.get(name, 0) + amount
-            if amount:
-                counter = withdrawal.counter_prefix + name
-                counters[counter] = counters.get(counter, 0) + amount
-    return Delta(tokens, counters)
+def debits_among(withdrawals: Iterable[Withdrawal]) -> list[Debit]:
+    return [each for each in withdrawals if type(each) is Debit]
+
+
+def delta_of(withdrawals: Sequence[Withdrawal]) -> Delta:
+    counters = [each.meter.counters(each.amounts) for each in withdrawals]
+    if len(withdrawals) == 1:
+        return Delta(withdrawals[0].amounts, counters[0])
+    return Delta(sum_amounts(each.amounts for each in withdrawals), sum_amounts(counters))
 
 
 def typical_of(withdrawals: Sequence[Withdrawal]) -> Amounts:

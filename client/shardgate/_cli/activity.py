@@ -27,12 +27,15 @@ def activity_between(before: Sample, after: Sample) -> list[Activity]:
     """Busiest first. Among equals, those that grew or merged come first."""
     seconds, found = after.at_seconds - before.at_seconds, []
     for key, bucket in after.buckets.items():
-        earlier, limits = before.buckets.get(key), bucket.limits
+        earlier = before.buckets.get(key)
         counts = bucket.shard_count, earlier.shard_count if earlier else None
         for name in sorted({name for shard in bucket.shards for name in shard.consumed}):
             total, by_shard = _used(name, earlier, bucket)
             rates = [used / seconds for used in by_shard]
-            available = limits[name].available if name in limits else None
+            limits = [x for x in bucket.statuses if x.measures == name]
+            available = min(
+                (x.available for x in limits if x.can_refuse or len(limits) == 1), default=None
+            )
             found.append(Activity(*key, name, total / seconds, available, rates, *counts))
     return sorted(
         found, key=lambda x: (-x.per_second, x.previous_shard_count in (None, x.shard_count))

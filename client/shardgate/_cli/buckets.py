@@ -59,12 +59,10 @@ def status(
 def _limit_cells(limit: LimitStatus | None) -> output.Row:
     if limit is None:
         return [None] * 4
-    return (
-        limit.name,
-        limit.available,
-        limit.capacity,
-        timedelta(seconds=math.ceil(limit.reset_after_seconds)),
-    )
+    if limit.is_credits:
+        return limit.name, limit.balance, None, None
+    resets_in = timedelta(seconds=math.ceil(limit.reset_after_seconds))
+    return limit.name, output.balance(limit), limit.capacity, resets_in
 
 
 def top(

@@ -70,15 +70,21 @@ def bypass(
 
 
 def reset(
-    context: typer.Context, entity_id: EntityId, resource: Resource, yes: Yes = False
+    context: typer.Context,
+    entity_id: EntityId,
+    resource: Resource,
+    limit: Annotated[str | None, typer.Option(metavar="NAME", help="Only this limit.")] = None,
+    yes: Yes = False,
 ) -> None:
-    """Make every limit of a bucket full, forgiving debt and dropping top-ups."""
+    """Make a bucket's limits full, forgiving debt and dropping top-ups. Credits stay."""
     options, scope = options_of(context), output.scope_name(entity_id, resource)
     with suppress(DamagedShard):  # which this mends
         _note_if_unused(options, entity_id, resource)
-    options.confirm(f"Make every limit of {scope} full, and drop its top-ups", yes)
-    options.admin.reset(entity_id, resource)
-    options.report({"entity_id": entity_id, "resource": resource}, f"Reset {scope}.")
+    what = "every limit" if limit is None else repr(limit)
+    options.confirm(f"Make {what} of {scope} full, and drop its top-ups", yes)
+    options.admin.reset(entity_id, resource, limit=limit)
+    data = {"entity_id": entity_id, "resource": resource} | ({"limit": limit} if limit else {})
+    options.report(data, f"Reset {scope}." if limit is None else f"Reset {what} of {scope}.")
 
 
 def top_up(
@@ -88,9 +94,9 @@ def top_up(
     amounts: Annotated[list[str], typer.Argument(metavar="NAME=AMOUNT...", help="tokens=2M")],
     idempotency_key: Annotated[str | None, typer.Option(help="Makes a repeat do nothing.")] = None,
 ) -> None:
-    """Add tokens, even above capacity."""
+    """Add tokens, even above capacity, or credits. A negative amount takes credits back."""
     options = options_of(context)
-    tokens = {name: parse_amount(text) for name, text in assignments(amounts).items()}
+    tokens = {name: _signed_amount(text) for name, text in assignments(amounts).items()}
     applied = options.admin.top_up(entity_id, resource, tokens, idempotency_key=idempotency_key)
     done = f"Added {', '.join(amounts)} for {output.scope_name(entity_id, resource)}."
     options.report({"applied": applied}, done if applied else "That key was used: nothing added.")
@@ -134,6 +140,10 @@ def shrink_shards(
     options.confirm(f"Merge {scope} into {output.count(count, 'shard')}", yes)
     options.admin.shrink_shards(entity_id, resource, count)
     _report_shards(options, options.admin.status(entity_id, resource))
+
+
+def _signed_amount(text: str) -> float:
+    return -parse_amount(text[1:]) if text.startswith("-") else parse_amount(text)
 
 
 def _report_shards(options: Options, bucket: Status) -> None:

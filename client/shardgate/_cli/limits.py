@@ -9,7 +9,7 @@ from shardgate_core.errors import ConfigurationError
 
 from .. import ExplainedLimit, Limit
 from .._model.validation import suggestion
-from ..limits_file.limit_form import read_limit
+from ..limits_file.limit_form import parse_short_form, read_limit
 from ..limits_file.syntax import Node, parse
 from . import output
 from .options import EntityId, OnlyEntity, OnlyResource, Resource, Yes, assignments, options_of
@@ -102,5 +102,5 @@ def _source(found: ExplainedLimit) -> str:
 
 def _parse(name: str, text: str) -> Limit:
     if not text.lstrip().startswith("{"):
-        return Limit.parse(name, text)
+        return parse_short_form(name, text)
     return read_limit(Node(name, 1, name), parse(name, os.fsencode(text)))

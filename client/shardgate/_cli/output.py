@@ -16,6 +16,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Column, Table
 from rich.text import Text
 
+from .. import LimitStatus
+
 Row = Sequence[object]
 
 _UNWRAPPED_COLUMNS: Final = 10_000
@@ -64,6 +66,12 @@ def count(number: int, noun: str) -> str:
 
 def hold(shard_count: int, until: datetime) -> str:
     return f"{count(shard_count, 'shard')} until {until:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def balance(limit: LimitStatus) -> float:
+    """A rate's fraction of a token is noise, unless it is a small one. Money's never is."""
+    is_exact = limit.is_credits or limit.period_seconds is None or limit.capacity < 10
+    return limit.balance if is_exact else limit.available
 
 
 def scope_name(entity_id: str | None, resource: str | None) -> str:

@@ -14,7 +14,13 @@ from shardgate_core.table import Environment
 from .._admission.engine import Engine
 from .._admission.ledger import Ledger
 from .._admission.request import Request
-from .._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from .._model.errors import (
+    OutOfCredits,
+    RateLimitExceeded,
+    RequestTooLarge,
+    ResourceDisabled,
+    cause_of,
+)
 from .._model.events import Decision, Event
 from .._model.settings import DEFAULT_WCU_PER_SECOND, OnUnavailable, Settings
 from .._runtime.connection import Connection, TransportName
@@ -28,6 +34,7 @@ _DECISIONS: Final[dict[type, Decision]] = {
     RateLimitExceeded: "refused",
     RequestTooLarge: "too_large",
     ResourceDisabled: "disabled",
+    OutOfCredits: "out_of_credits",
     RateLimiterUnavailable: "unavailable",
 }
 
@@ -118,7 +125,8 @@ class BaseLimiter:
         """Called in the caller's own thread or task, once the decision is final."""
         if self._on_event is None and not logger.isEnabledFor(logging.DEBUG):
             return
-        cost = request.cost
+        cost, cause = request.cost, cause_of(error)
+        shadowed = request.ledger.shadowed if request.ledger and not error else ()
         event = Event(
             entity_id=request.chain_key.entity_id,
             resource=request.chain_key.resources[0],
@@ -129,6 +137,9 @@ class BaseLimiter:
             degraded=request.is_degraded,
             shards_doubled_to=cost.shards_doubled_to,
             shards_merged_to=cost.shards_merged_to,
+            limit_name=cause.limit_name if cause else None,
+            limited_entity_id=cause.entity_id if cause else None,
+            shadowed=tuple(dict.fromkeys(each.limit_name for each in shadowed)),
         )
         logger.debug("%r", event)
         try:

@@ -38,12 +38,8 @@ class _BaseLease:
 
         On a sharded bucket, the shards that this process has seen stand for the rest.
         """
-        return tuple(
-            status
-            for account in self._ledger.accounts
-            if account.reading
-            for status in account.reading.statuses(account.amounts)
-        )
+        ledger = self._ledger
+        return tuple(x for account in ledger.accounts for x in account.statuses(ledger.demand))
 
     @property
     def limits(self) -> dict[str, LimitStatus]:

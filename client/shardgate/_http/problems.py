@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from shardgate_core.errors import RateLimiterUnavailable
 
-from .. import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from .. import OutOfCredits, RateLimitExceeded, RequestTooLarge, ResourceDisabled
 
 _QUOTA_EXCEEDED: Final = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 
@@ -18,6 +18,7 @@ class BadRequest(ValueError):
 # The errors' own messages name entities and tables, which are not for clients.
 _ANSWERS: Final[dict[type[Exception], tuple[int, str]]] = {
     BadRequest: (400, ""),
+    OutOfCredits: (402, "There is not enough credit for this request."),
     ResourceDisabled: (403, "Access to this resource is disabled."),
     RequestTooLarge: (413, "The request is larger than its rate limit can ever admit."),
     RateLimitExceeded: (429, "A rate limit is exceeded."),
@@ -53,6 +54,6 @@ def problem_for(error: Exception, legacy_headers: bool) -> Problem:
     }
     if isinstance(error, RateLimitExceeded):
         headers = error.headers(legacy=legacy_headers)
-        violated = {s.name for s in error.statuses if s.exceeded and not s.soft}
+        violated = {s.name for s in error.statuses if s.exceeded and s.can_refuse and not s.private}
         fields |= {"type": _QUOTA_EXCEEDED, "violated-policies": sorted(violated)}
     return Problem(status, detail, headers, json.dumps(fields).encode())

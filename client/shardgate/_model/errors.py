@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from shardgate_core.errors import ShardgateError
 
@@ -10,7 +10,29 @@ from .headers import rate_limit_headers, retry_after
 from .status import LimitStatus
 
 
-class RateLimitExceeded(ShardgateError):
+class Cause(NamedTuple):
+    """Which limit, of whose bucket, refused a request."""
+
+    entity_id: str
+    resource: str
+    limit_name: str
+
+
+class Denied(ShardgateError):
+    """What the errors below share."""
+
+    _cause: Cause | None = None  # None for the kill switch
+
+    def _because(self, cause: Cause) -> Self:
+        self._cause = cause
+        return self
+
+
+def cause_of(error: BaseException | None) -> Cause | None:
+    return error._cause if isinstance(error, Denied) else None
+
+
+class RateLimitExceeded(Denied):
     """Not now. Nothing was charged. `retry_after_seconds` is enough, unless others spend first."""
 
     def __init__(
@@ -33,7 +55,7 @@ class RateLimitExceeded(ShardgateError):
 
     def __str__(self) -> str:
         short = [
-            _shortage(status) for status in self.statuses if status.exceeded and not status.soft
+            _shortage(status) for status in self.statuses if status.exceeded and status.can_refuse
         ]
         reasons = "; ".join(short) or "the tokens in stock are spoken for"
         return f"rate limit exceeded: {reasons}; retry in {self.retry_after_seconds:g} s"
@@ -52,9 +74,13 @@ def _shortage(status: LimitStatus) -> str:
     return f"{has}, but spread over shards of which none has {status.requested}"
 
 
-class RequestTooLarge(ShardgateError):
+class RequestTooLarge(Denied):
     """Never: the request is above a limit's whole capacity. Nothing was charged."""
 
 
-class ResourceDisabled(ShardgateError):
-    """The kill switch is on for the entity, one of its ancestors, or the resource."""
+class ResourceDisabled(Denied):
+    """A limit that the request needs is 0, or a kill switch that bears on it is on."""
+
+
+class OutOfCredits(Denied):
+    """Not until a top-up: credits do not cover the request. Nothing was charged."""

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Decision = Literal["admitted", "refused", "too_large", "disabled", "unavailable", "error"]
+Decision = Literal[
+    "admitted", "refused", "too_large", "disabled", "out_of_credits", "unavailable", "error"
+]
 Route = Literal["local", "prepaid", "fast", "slow", "gathered"]
 
 
@@ -20,3 +22,6 @@ class Event:
     degraded: bool
     shards_doubled_to: int | None  # if this call doubled one of its buckets, once or more
     shards_merged_to: int | None = None  # if it merged one
+    limit_name: str | None = None  # of the limit that refused it, if one did
+    limited_entity_id: str | None = None  # whose limit that is: the entity's or an ancestor's
+    shadowed: tuple[str, ...] = ()  # the shadow limits that would have refused it

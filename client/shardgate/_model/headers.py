@@ -14,9 +14,11 @@ def retry_after(seconds: float) -> str:
 def rate_limit_headers(statuses: Iterable[LimitStatus], *, legacy: bool = False) -> dict[str, str]:
     """`RateLimit` and `RateLimit-Policy` for the limits that can refuse, and `X-RateLimit-*`.
 
-    Only limit names appear, and their alphabet needs no escaping. Entity ids never do.
+    Only limit names appear, and their alphabet needs no escaping. Entity ids never do, nor do
+    private limits, nor credits, which have no window.
     """
-    limits = [status for status in tightest(statuses).values() if not status.soft]
+    shown = (s for s in statuses if s.can_refuse and not (s.private or s.is_credits))
+    limits = list(tightest(shown).values())
     if not limits:
         return {}
     headers = {

@@ -1,17 +1,18 @@
-"""`Limit`: a rate or a quota."""
+"""`Limit`: a rate, a quota or credits."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Final
+from typing import Any, Final, TypedDict, Unpack, cast
 
-from shardgate_core.state import Rule
+from shardgate_core.state import CREDITS, Rule
 from shardgate_core.units import is_fine
 
 from . import periods
 from .limit_text import format_amount, format_period, parse_limit
 from .schedule import Window, parse_when, stretch_at
 from .validation import (
+    MAX_AMOUNT,
     check_flag,
     check_limit_name,
     check_number,
@@ -25,6 +26,16 @@ MAX_LIMITS_PER_BUCKET: Final = 16
 _MAX_WINDOWS: Final = 32
 _SMALLEST_AMOUNT: Final = 1e-9
 _SHORTEST_SECONDS: Final = 0.001
+_MAX_ALERTS: Final = 10
+_LATEST_SOFT_ALERT: Final = 100  # times the amount
+
+
+class Traits(TypedDict, total=False):
+    """What every kind of limit takes."""
+
+    measures: str | None
+    shadow: bool
+    private: bool
 
 
 @dataclass(frozen=True)
@@ -32,8 +43,12 @@ class Limit:
     """A named allowance. Make one with the class methods.
 
     A rate refills continuously, by `amount` in each `period_seconds`, up to `burst` (by default,
-    `amount`). A quota has a `reset` instead, and returns whole at each one. A `soft` limit is
-    debited and reported but never refuses.
+    `amount`). A quota has a `reset` instead, and returns whole at each one. Credits hold
+    only what `Admin.top_up` adds.
+
+    A limit is debited by the amount that a request gives for what it `measures`: by default, its
+    name. A `soft` one is debited and reported but never refuses. A `shadow` one reports the
+    requests that it would refuse, and is not debited by them. A `private` one is in no header.
     """
 
     name: str
@@ -44,13 +59,40 @@ class Limit:
     reset: str | None = None
     tz: str = "UTC"
     schedule: tuple[Window, ...] = ()
+    measures: str | None = None
+    shadow: bool = False
+    private: bool = False
+    alert_at: tuple[float, ...] = ()
+    is_credits: bool = False
+    alert_below: float | None = None
 
     def __post_init__(self) -> None:
         check_limit_name(self.name)
-        check_flag("soft", self.soft)
+        for flag in ("soft", "shadow", "private", "is_credits"):
+            check_flag(flag, getattr(self, flag))
+        if self.soft and self.shadow:
+            raise ValueError(f"{self.name!r} can be soft or a shadow, but not both")
         periods.check_zone(self.tz)
         # One spelling for each limit, so that equal limits are stored and stamped alike.
-        amount, burst = self._check_size(self.amount, self.burst)
+        fields = self._check_credits() if self.is_credits else self._check_rate_or_quota()
+        is_own_measure = self.measures in (None, self.name)
+        fields["measures"] = None if is_own_measure else check_limit_name(self.measures)
+        fields["alert_at"] = self._check_alert_at()
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _check_rate_or_quota(self) -> dict[str, Any]:
+        if self.alert_below is not None:
+            raise ValueError(f"alert_below is for credits, and {self.name!r} is not")
+        if check_number(f"the amount of {self.name!r}", self.amount):
+            amount, burst = self._check_size(self.amount, self.burst)
+        elif self.burst or self.schedule or self.soft or self.alert_at:
+            raise ValueError(
+                f"{self.name!r} is 0, which means no access: it cannot be soft, or have a burst, "
+                "a schedule or an alert"
+            )
+        else:
+            amount, burst = 0, None
         fields: dict[str, Any] = {"amount": amount, "burst": burst}
         if self.reset is None:
             what = f"the period of {self.name!r}, in seconds,"
@@ -62,16 +104,39 @@ class Limit:
             raise ValueError(f"{self.name!r} is a quota, so it has no period, burst or schedule")
         else:
             fields["reset"] = periods.check_reset(self.reset)
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
+        return fields
+
+    def _check_credits(self) -> dict[str, Any]:
+        periodic = self.period_seconds, self.burst, self.reset, self.schedule, self.tz != "UTC"
+        if self.amount or self.soft or any(periodic):
+            raise ValueError(
+                f"{self.name!r} is credits, which hold only what top_up adds: they cannot be soft, "
+                "or have an amount, a period or a schedule"
+            )
+        below = self.alert_below
+        return {
+            "amount": 0,
+            "alert_below": None if below is None else self._exact("alert_below", below),
+        }
+
+    def _check_alert_at(self) -> tuple[float, ...]:
+        if isinstance(self.alert_at, str) or not isinstance(self.alert_at, Iterable):
+            raise TypeError("alert_at must be a list of fractions, such as [0.8, 1]")
+        most = _LATEST_SOFT_ALERT if self.soft else 1
+        fractions = {self._exact("alert_at", each, most) for each in self.alert_at}
+        if fractions and self.reset is None:
+            raise ValueError(f"alert_at is for quotas, and {self.name!r} is not one")
+        if len(fractions) > _MAX_ALERTS:
+            raise ValueError(f"{self.name!r} has more than {_MAX_ALERTS} alerts")
+        return tuple(sorted(fractions))
+
+    def _exact(self, what: str, value: object, most: float = MAX_AMOUNT) -> float:
+        what = f"the {what} of {self.name!r}"
+        return from_nano(to_nano(check_number(what, value, least=_SMALLEST_AMOUNT, most=most)))
 
     def _check_size(self, amount: object, burst: object) -> tuple[float, float | None]:
-        def checked(what: str, value: object) -> float:
-            number = check_number(f"the {what} of {self.name!r}", value, least=_SMALLEST_AMOUNT)
-            return from_nano(to_nano(number))
-
-        size = checked("amount", amount)
-        capacity = size if burst is None else checked("burst", burst)
+        size = self._exact("amount", amount)
+        capacity = size if burst is None else self._exact("burst", burst)
         return size, None if capacity == size else capacity
 
     def _check_schedule(self) -> tuple[Window, ...]:
@@ -92,32 +157,57 @@ class Limit:
         *,
         burst: float | None = None,
         soft: bool = False,
+        **traits: Unpack[Traits],
     ) -> "Limit":
-        return cls(name, amount, seconds, burst, soft)
+        return cls(name, amount, seconds, burst, soft, **traits)
 
     @classmethod
     def per_second(
-        cls, name: str, amount: float, *, burst: float | None = None, soft: bool = False
+        cls,
+        name: str,
+        amount: float,
+        *,
+        burst: float | None = None,
+        soft: bool = False,
+        **traits: Unpack[Traits],
     ) -> "Limit":
-        return cls(name, amount, 1, burst, soft)
+        return cls(name, amount, 1, burst, soft, **traits)
 
     @classmethod
     def per_minute(
-        cls, name: str, amount: float, *, burst: float | None = None, soft: bool = False
+        cls,
+        name: str,
+        amount: float,
+        *,
+        burst: float | None = None,
+        soft: bool = False,
+        **traits: Unpack[Traits],
     ) -> "Limit":
-        return cls(name, amount, 60, burst, soft)
+        return cls(name, amount, 60, burst, soft, **traits)
 
     @classmethod
     def per_hour(
-        cls, name: str, amount: float, *, burst: float | None = None, soft: bool = False
+        cls,
+        name: str,
+        amount: float,
+        *,
+        burst: float | None = None,
+        soft: bool = False,
+        **traits: Unpack[Traits],
     ) -> "Limit":
-        return cls(name, amount, 3600, burst, soft)
+        return cls(name, amount, 3600, burst, soft, **traits)
 
     @classmethod
     def per_day(
-        cls, name: str, amount: float, *, burst: float | None = None, soft: bool = False
+        cls,
+        name: str,
+        amount: float,
+        *,
+        burst: float | None = None,
+        soft: bool = False,
+        **traits: Unpack[Traits],
     ) -> "Limit":
-        return cls(name, amount, 86_400, burst, soft)
+        return cls(name, amount, 86_400, burst, soft, **traits)
 
     @classmethod
     def quota(
@@ -128,22 +218,33 @@ class Limit:
         reset: str | timedelta,
         tz: str = "UTC",
         soft: bool = False,
+        alert_at: Iterable[float] = (),
+        **traits: Unpack[Traits],
     ) -> "Limit":
         """`amount` in each period.
 
         `reset` is "minute", "hour", "day", "week" (Monday), "month", "quarter", "year", a billing
         day such as "month:15", a cron expression or nickname, or a duration from first use: a
-        `timedelta`, or "30min", "5h" or "30 days".
+        `timedelta`, or "30min", "5h" or "30 days". `alert_at` lists the fractions of `amount` at
+        which the aggregator sends an event.
         """
-        return cls(name, amount, soft=soft, reset=periods.check_reset(reset), tz=tz)
+        quota = cls(name, amount, soft=soft, reset=periods.check_reset(reset), tz=tz, **traits)
+        return replace(quota, alert_at=cast(tuple[float, ...], alert_at))
 
     @classmethod
-    def parse(cls, name: str, text: str) -> "Limit":
+    def credits(
+        cls, name: str, *, alert_below: float | None = None, **traits: Unpack[Traits]
+    ) -> "Limit":
+        """A balance that starts at zero, holds what `Admin.top_up` adds, and never expires."""
+        return cls(name, 0, is_credits=True, alert_below=alert_below, **traits)
+
+    @classmethod
+    def parse(cls, name: str, text: str, **traits: Unpack[Traits]) -> "Limit":
         """Read "100/minute" or "20 per 10 s" as a rate, and "1k/week" or "5M/year" as a quota."""
         amount, period = parse_limit(text)
         if isinstance(period, str):
-            return cls.quota(name, amount, reset=period)
-        return cls.per(name, amount, period)
+            return cls.quota(name, amount, reset=period, **traits)
+        return cls.per(name, amount, period, **traits)
 
     def during(
         self, when: str, amount: float, *, burst: float | None = None, tz: str | None = None
@@ -162,12 +263,13 @@ class Limit:
         period = next(named, self.reset) or format_period(self.period_seconds or 0)
         notes = [f"burst {format_amount(self.burst)}"] if self.burst else []
         notes += [f"{format_amount(w.amount)} during {w.when}" for w in self.schedule]
-        notes += (
-            ["quota"] * bool(self.reset) + [self.tz] * (self.tz != "UTC") + ["soft"] * self.soft
-        )
-        return f"{format_amount(self.amount)}/{period}" + (
-            f" ({', '.join(notes)})" if notes else ""
-        )
+        notes += ["quota"] * bool(self.reset) + [self.tz] * (self.tz != "UTC")
+        notes += [flag for flag in ("soft", "shadow", "private") if getattr(self, flag)]
+        notes += [f"measures {self.measures}"] if self.measures else []
+        notes += [f"alert at {fraction * 100:g}%" for fraction in self.alert_at]
+        notes += [f"alert below {format_amount(self.alert_below)}"] if self.alert_below else []
+        size = "credits" if self.is_credits else f"{format_amount(self.amount)}/{period}"
+        return f"{size} ({', '.join(notes)})" if notes else size
 
 
 def check_limits(limits: object) -> tuple[Limit, ...]:
@@ -195,10 +297,32 @@ def largest_capacity(limit: Limit) -> int:
 def needs_format_2(limit: Limit) -> bool:
     """Whether a release that knows only format 1 would misread it."""
     sizes = [limit.amount, limit.burst, *(n for w in limit.schedule for n in (w.amount, w.burst))]
-    return any(is_fine(to_nano(size)) for size in sizes if size)
+    is_new = limit.measures or limit.shadow or limit.private or limit.alert_at or not limit.amount
+    return bool(is_new) or any(is_fine(to_nano(size)) for size in sizes if size)
+
+
+def is_zero(limit: Limit) -> bool:
+    return not (limit.amount or limit.is_credits)
+
+
+def rule_name(limit: Limit) -> str:
+    return CREDITS + limit.name if limit.is_credits else limit.name
 
 
 def rule_at(limit: Limit, now_ms: int) -> Rule:
+    """Of any limit but a zero one, which no bucket holds."""
+    alerts = [limit.alert_below] if limit.alert_below else limit.alert_at
+    return _sized_rule(limit, now_ms)._replace(
+        shadow=limit.shadow,
+        private=limit.private,
+        measures=limit.measures or "",
+        alerts=tuple(map(to_nano, alerts)),
+    )
+
+
+def _sized_rule(limit: Limit, now_ms: int) -> Rule:
+    if limit.is_credits:
+        return Rule(rule_name(limit), 0, 0, 0)
     if limit.reset is not None:
         length_ms = periods.first_use_seconds(limit.reset) * 1000
         until_ms = 0 if length_ms else periods.period_end_ms(limit.reset, limit.tz, now_ms)
@@ -218,8 +342,11 @@ def rule_at(limit: Limit, now_ms: int) -> Rule:
 
 def limit_to_json(limit: Limit) -> dict[str, Any]:
     fields = {**vars(limit), "schedule": [[w.when, w.amount, w.burst] for w in limit.schedule]}
+    fields["alert_at"] = list(limit.alert_at)
     return {
-        name: value for name, value in fields.items() if value and (name, value) != ("tz", "UTC")
+        name: value
+        for name, value in fields.items()
+        if (value or name == "amount") and (name, value) != ("tz", "UTC")
     }
 
 

@@ -21,6 +21,14 @@ class LimitStatus:
     exceeded: bool  # it could not cover the request, or is soft and overdrawn
     retry_after_seconds: float  # until it covers the request
     reset_after_seconds: float  # until it is full
+    measures: str = ""  # the name in `consume` that debits it
+    shadow: bool = False
+    private: bool = False
+    is_credits: bool = False
+
+    @property
+    def can_refuse(self) -> bool:
+        return not (self.soft or self.shadow)
 
     @property
     def available(self) -> int:
@@ -57,6 +65,8 @@ class Status:
 
 
 def tightest(statuses: Iterable[LimitStatus]) -> dict[str, LimitStatus]:
-    ordered = sorted(statuses, key=lambda status: (status.soft, status.balance), reverse=True)
+    ordered = sorted(
+        statuses, key=lambda status: (not status.can_refuse, status.balance), reverse=True
+    )
     by_name = {status.name: status for status in ordered}
     return dict(sorted(by_name.items()))

@@ -93,6 +93,10 @@ def from_nano(amount: int) -> float:
     return amount / TOKEN if amount % TOKEN else amount // TOKEN
 
 
+def format_nano(amount: int) -> str:
+    return f"{Decimal(amount).scaleb(-9, _EXACT).normalize(_EXACT):f}"
+
+
 def to_ms(seconds: float) -> int:
     """Rounds up."""
     return math.ceil(Decimal(repr(seconds)) * 1000)

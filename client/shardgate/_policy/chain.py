@@ -8,11 +8,11 @@ from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import ALL_RESOURCES, BucketKey
 from shardgate_core.state import DESCENDANTS_USE, OWN_USE, Amounts
 
-from .._model.errors import ResourceDisabled
 from .._model.limit import Limit
 from .._model.validation import suggestion
 from .documents import MAX_DEPTH, SYSTEM, Document, Documents, Scope, Subject
-from .spec import BucketSpec, bucket_levels, spec_for
+from .measures import Meter
+from .spec import BucketSpec, bucket_levels, disabled_error, spec_for
 
 # Amounts by resource.
 Demand = Mapping[str, Amounts]
@@ -34,18 +34,19 @@ class Link(NamedTuple):
 
     spec: BucketSpec
     resources: tuple[str, ...]  # whose amounts it takes
-    counter_prefix: str
+    meter: Meter
 
     def amounts(self, demand: Demand) -> Amounts:
-        """A resource's bucket counts every name, limited there or not, so that usage is whole."""
+        """By limit. A resource's bucket counts every name, limited there or not, for its usage."""
+        measures = self.meter.measures
         if self.spec.key.resource != ALL_RESOURCES:
-            return demand[self.spec.key.resource]
+            return measures.by_limit(demand[self.spec.key.resource])
         total: dict[str, int] = {}
         for resource in self.resources:
             for name, amount in demand[resource].items():
-                if name in self.spec.policy.limits:
+                if name in measures.names:
                     total[name] = total.get(name, 0) + amount
-        return total
+        return measures.by_limit(total)
 
 
 class Chain:
@@ -71,15 +72,18 @@ class Chain:
             self._add_links(specs, OWN_USE if own else DESCENDANTS_USE)
 
     def _add_links(self, specs: dict[str, BucketSpec], counter_prefix: str) -> None:
+        def add(spec: BucketSpec, resources: tuple[str, ...]) -> None:
+            self.links.append(Link(spec, resources, Meter(counter_prefix, spec.policy.measures)))
+
         spanning = specs.pop(ALL_RESOURCES)
         for resource, spec in specs.items():
-            self.links.append(Link(spec, (resource,), counter_prefix))
-            self.names[resource].update(spec.policy.limits, spanning.policy.limits)
+            add(spec, (resource,))
+            self.names[resource].update(spec.policy.measures.names, spanning.policy.measures.names)
         limited = tuple(resource for resource, spec in specs.items() if not spec.policy.bypass)
         if spanning.policy.limits and limited:
-            self.links.append(Link(spanning, limited, counter_prefix))
+            add(spanning, limited)
         if not specs:  # the spanning bucket itself was asked about
-            self.links.append(Link(spanning, (), counter_prefix))
+            add(spanning, ())
 
     def defines(self, demand: Demand) -> bool:
         return all(amounts.keys() <= self.names[resource] for resource, amounts in demand.items())
@@ -87,19 +91,23 @@ class Chain:
     def check_names(self, demand: Demand) -> None:
         for resource, amounts in demand.items():
             for name in amounts.keys() - self.names[resource]:
+                self._check_not_a_limit(name)
                 raise ConfigurationError(
                     f"no limit named {name!r} applies to {self.key.entity_id!r} on {resource!r}: "
                     "store one with Admin.set_limits(), or pass limits=."
                     + suggestion(name, self.names[resource])
                 )
 
+    def _check_not_a_limit(self, name: str) -> None:
+        for link in self.links:
+            if (limit := link.spec.policy.limits.get(name)) and limit.measures:
+                raise ConfigurationError(
+                    f"the limit {name!r} measures {limit.measures!r}: give its amount by that name"
+                )
+
     def check_enabled(self) -> None:
         if self.disabled:
             raise disabled_error(self.disabled)
-
-
-def disabled_error(key: BucketKey) -> ResourceDisabled:
-    return ResourceDisabled(f"{key.resource!r} is disabled for {key.entity_id!r}")
 
 
 def lineage(entity_id: str, documents: Documents) -> list[Document]:

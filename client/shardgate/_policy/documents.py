@@ -58,6 +58,7 @@ class Level(NamedTuple):
     bypass: bool = False
     resets: int = 0
     topped_up: bool = False  # so a balance may be above its capacity
+    limit_resets: tuple[tuple[str, int], ...] = ()  # how often each has been reset by name
 
 
 # Where in a document: nothing for the whole, then a level's key, then a limit's name.
@@ -171,6 +172,7 @@ def _needs_format_2(document: Document) -> bool:
     return (
         document.plan is not None
         or document.subject.kind == "plan"
+        or any(level.limit_resets for level in document.levels.values())
         or any(needs_format_2(limit) for x in document.levels.values() for limit in x.limits)
     )
 
@@ -215,6 +217,7 @@ def _decode_level(key: str, stored: dict[str, Any], unknown: _Unknown) -> Level:
     fields = _known_fields(stored, Level._fields, (key,), unknown)
     limits = (_decode_limit((key, limit["name"]), limit, unknown) for limit in fields["limits"])
     fields["limits"] = tuple(limits)
+    fields["limit_resets"] = tuple(map(tuple, fields.get("limit_resets", ())))
     return Level(**fields)
 
 

@@ -10,10 +10,19 @@ from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import ALL_RESOURCES, BucketKey
 from shardgate_core.stamps import has_newer_level, make_stamp, with_plan, without_digest
-from shardgate_core.state import NEVER_MS, BucketState, Rule, Sizing
+from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.table import Table
 
-from .._model.limit import MAX_LIMITS_PER_BUCKET, Limit, largest_capacity, limit_to_json, rule_at
+from .._model.errors import Cause, ResourceDisabled
+from .._model.limit import (
+    MAX_LIMITS_PER_BUCKET,
+    Limit,
+    is_zero,
+    largest_capacity,
+    limit_to_json,
+    rule_at,
+    rule_name,
+)
 from .documents import (
     EVERY_RESOURCE,
     SYSTEM,
@@ -25,6 +34,7 @@ from .documents import (
     read_documents,
     scopes_of,
 )
+from .measures import Measures, spare
 
 LevelName = Literal["system", "resource", "plan", "plan_resource", "entity", "entity_resource"]
 
@@ -65,27 +75,41 @@ class Policy:
         self.bypass = any(level.bypass for level in levels)
         self.has_entity_levels = any(level.version for level in levels[2:])
         self.topped_up = levels[-1].topped_up
-        self._enforced = [] if self.bypass else [self.limits[n] for n in sorted(self.limits)]
-        self.largest = {lim.name: largest_capacity(lim) for lim in self._enforced if not lim.soft}
+        self.measures = Measures(self.limits[name] for name in sorted(self.limits))
+        in_force = [] if self.bypass else [self.limits[name] for name in sorted(self.limits)]
+        # A bucket holds no zero limit, so one that is raised later starts full.
+        self.zero = [limit for limit in in_force if is_zero(limit)]
+        self._held = [limit for limit in in_force if not is_zero(limit)]
+        self.shadows = frozenset(rule_name(limit) for limit in self._held if limit.shadow)
+        self.largest = {
+            limit.name: largest_capacity(limit)
+            for limit in self._held
+            if not (limit.soft or limit.shadow or limit.is_credits)
+        }
+        self.limit_resets = dict(levels[-1].limit_resets)
         self._changed_ms = max(level.changed_ms for level in layers)
         self._rules: tuple[int, int, tuple[Rule, ...]] = (0, 0, ())
-        text = json.dumps([limit_to_json(limit) for limit in self._enforced], sort_keys=True)
+        text = json.dumps([limit_to_json(limit) for limit in in_force], sort_keys=True)
         stamp = make_stamp((level.version for level in levels), _digest(text, 6))
         if plan:
             version = plan.each_resource.version + plan.this_resource.version
             stamp = with_plan(stamp, _digest(plan.name, 3), version)
         self.sizing = Sizing(stamp, levels[-1].resets, self._rules_at)
 
+    def enforced(self, amounts: Amounts) -> Amounts:
+        """Those for which a request can be refused."""
+        return spare(amounts, self.shadows)
+
     def _rules_at(self, now_ms: int) -> tuple[Rule, ...]:
         from_ms, until_ms, rules = self._rules
         if not from_ms <= now_ms < until_ms:
-            rules = tuple(self._rule_at(limit, now_ms) for limit in self._enforced)
+            rules = tuple(self._rule_at(limit, now_ms) for limit in self._held)
             until_ms = min((rule.until_ms for rule in rules if rule.until_ms), default=NEVER_MS)
             self._rules = (now_ms, until_ms, rules)
         return rules
 
     def _rule_at(self, limit: Limit, now_ms: int) -> Rule:
-        rule = rule_at(limit, now_ms)
+        rule = rule_at(limit, now_ms)._replace(resets=self.limit_resets.get(limit.name, 0))
         if limit in self.inline:
             return rule._replace(inline=True, since_ms=NEVER_MS)  # nothing says since when
         return rule._replace(since_ms=max(rule.since_ms, self._changed_ms))
@@ -107,6 +131,19 @@ class BucketSpec(NamedTuple):
         stamp = self.policy.sizing.stamp
         return state.stamp != stamp and has_newer_level(state.stamp, than=stamp)
 
+    def cause(self, limit_name: str) -> Cause:
+        return Cause(self.key.entity_id, self.key.resource, limit_name)
+
+    def denial(self, amounts: Amounts) -> ResourceDisabled | None:
+        """By the kill switch, or by a limit of 0."""
+        if self.policy.disabled:
+            return disabled_error(self.key)
+        for limit in self.policy.zero:
+            if amounts.get(limit.name) and not limit.shadow:
+                error = disabled_error(self.key, f": its limit {limit.name!r} is 0")
+                return error._because(self.cause(limit.name))
+        return None
+
     def sizing_as_stored(self, root: BucketState | None) -> Sizing:
         """For those who have no `limits=` to pass: the policy, under the ones last passed."""
         sizing = self.policy.sizing
@@ -118,11 +155,18 @@ class BucketSpec(NamedTuple):
             rules = {rule.name: rule for rule in sizing.rules_at(now_ms)}
             for rule in inline:
                 ended = rule.until_ms <= now_ms
-                rules[rule.name] = rule._replace(until_ms=0) if ended else rule
-            return tuple(rules[name] for name in sorted(rules))
+                resets = self.policy.limit_resets.get(rule.name, 0)
+                rules[rule.name] = rule._replace(
+                    until_ms=0 if ended else rule.until_ms, resets=resets
+                )
+            return tuple(sorted(rules.values(), key=lambda rule: rule.limit_name))
 
         # No caller's digest matches, so the next one sizes the bucket for itself.
         return Sizing(without_digest(sizing.stamp), sizing.epoch, rules_at)
+
+
+def disabled_error(key: BucketKey, reason: str = "") -> ResourceDisabled:
+    return ResourceDisabled(f"{key.resource!r} is disabled for {key.entity_id!r}{reason}")
 
 
 def subjects_to_read(key: BucketKey, documents: Documents) -> list[Subject]:

@@ -9,7 +9,11 @@ from .._model.periods import check_reset, check_zone
 from .._model.validation import check_limit_name
 from .syntax import Node
 
-LIMIT_KEYS: Final = ("amount", "period", "burst", "schedule", "reset", "tz", "soft")
+_FLAGS: Final = ("soft", "shadow", "private", "credits")
+LIMIT_KEYS: Final = (
+    *("amount", "period", "burst", "schedule", "reset", "tz"),
+    *("measures", "alert_at", "alert_below", *_FLAGS),
+)
 WINDOW_KEYS: Final = ("when", "amount", "burst")
 
 _EXPONENT = re.compile(r"[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+")
@@ -20,11 +24,18 @@ def read_limit(key: Node, node: Node) -> Limit:
         name = check_limit_name(key.text())
     if isinstance(node.value, str):
         with node.blamed():
-            return Limit.parse(name, node.value)
+            return parse_short_form(name, node.value)
     fields = _present(node.fields(LIMIT_KEYS))
-    if "amount" not in fields or ("period" in fields) == ("reset" in fields):
-        raise key.error(f"{name!r} needs 'amount', and either 'period' or, for a quota, 'reset'")
-    arguments = {word: _read(word, fields[word]) for word in fields.keys() - {"period", "schedule"}}
+    arguments = {
+        w: _read(w, field) for w, field in fields.items() if w not in ("period", "schedule")
+    }
+    if arguments.pop("credits", False):
+        arguments = {"amount": 0, "is_credits": True} | arguments
+    elif "amount" not in fields or ("period" in fields) == ("reset" in fields):
+        raise key.error(
+            f"{name!r} needs 'amount', and either 'period' or, for a quota, 'reset'; "
+            "or else 'credits: true'"
+        )
     if period := fields.get("period"):
         if period.text().isdigit():
             raise period.error(f"a period needs a unit, such as '{period.text()} s'")
@@ -42,18 +53,29 @@ def read_limit(key: Node, node: Node) -> Limit:
     return limit
 
 
+def parse_short_form(name: str, text: str) -> Limit:
+    return Limit.credits(name) if text.strip().lower() == "credits" else Limit.parse(name, text)
+
+
 def write_limit(limit: Limit) -> str | dict[str, Any]:
     """The shortest form that `read_limit` reads back."""
     period = None if limit.period_seconds is None else format_period(limit.period_seconds)
-    fields = _written(
-        amount=limit.amount,
+    fields = {"credits": True} if limit.is_credits else {"amount": _number(limit.amount)}
+    fields |= _written(
         period=period,
         reset=limit.reset,
         burst=limit.burst,
         tz=limit.tz != "UTC" and limit.tz,
         soft=limit.soft,
         schedule=[_written(**vars(window)) for window in limit.schedule],
+        measures=limit.measures,
+        shadow=limit.shadow,
+        private=limit.private,
+        alert_at=list(map(_number, limit.alert_at)),
+        alert_below=limit.alert_below,
     )
+    if limit.is_credits:
+        return "credits" if len(fields) == 1 else fields
     # "100/day" is a rate, so a daily quota has no short form.
     if len(fields) == 2 and limit.reset in (None, "week", "month"):
         return f"{format_amount(limit.amount)}/{period or limit.reset}"
@@ -65,18 +87,30 @@ def _present(fields: dict[str, Node]) -> dict[str, Node]:
 
 
 def _read(word: str, node: Node) -> Any:
-    if word == "soft":
+    if word in _FLAGS:
         return node.flag()
-    if word in ("amount", "burst") and _EXPONENT.fullmatch(node.text()):
+    if word == "alert_at":
+        return [
+            _fraction(item) for item in ([node] if isinstance(node.value, str) else node.items())
+        ]
+    if word in ("amount", "burst", "alert_below") and _EXPONENT.fullmatch(node.text()):
         return float(node.text())  # as programs write numbers; `Limit` checks the range
     with node.blamed():
-        check = {"reset": check_reset, "tz": check_zone, "when": str}.get(word, parse_amount)
-        return check(node.text())
+        checks = {"reset": check_reset, "tz": check_zone, "when": str, "measures": check_limit_name}
+        return checks.get(word, parse_amount)(node.text())
+
+
+def _fraction(node: Node) -> float:
+    text = node.text()
+    if not text.endswith("%"):
+        return float(_read("amount", node))
+    with node.blamed():
+        return parse_amount(text[:-1]) / 100
+
+
+def _number(amount: float) -> Any:
+    return format_amount(amount) if isinstance(amount, float) else amount
 
 
 def _written(**fields: Any) -> dict[str, Any]:
-    return {
-        word: format_amount(value) if isinstance(value, float) else value
-        for word, value in fields.items()
-        if value
-    }
+    return {word: _number(value) for word, value in fields.items() if value}

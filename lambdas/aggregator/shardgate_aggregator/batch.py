@@ -83,6 +83,7 @@ def _note_use(shard: ShardActivity, old: BucketState | None, new: BucketState) -
     moved: Counter[str] = Counter()
     for counter, total in new.counters.items():
         moved[counter[len(OWN_USE) :]] += total - (old.counters.get(counter, 0) if old else 0)
+    moved = Counter({**moved, **{rule.name: moved[rule.usage_name] for rule in new.rules}})
     shard.used.update(moved)
     if debited := +moved:
         shard.largest_debit |= debited

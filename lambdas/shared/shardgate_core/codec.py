@@ -1,7 +1,7 @@
 """A shard as a DynamoDB item, and back. `docs/format.md` describes the attributes.
 
 What debits and refunds change are top-level numbers. What only a new generation changes is packed
-into the one string `st`. Whatever a later release added to either rides on the state, and is
+into strings. Whatever a later release added rides on the state, and is
 written back.
 """
 
@@ -14,7 +14,7 @@ from . import families
 from .errors import DamagedShard
 from .expiry import expiry_ms
 from .keys import Item, parse_bucket_key
-from .packing import ALL_KNOWN, pack, unknown_of, unpack
+from .packing import ALL_KNOWN, pack, pack_features, unknown_of, unpack
 from .schema import FORMAT_VERSION, NEWEST_FORMAT
 from .sizes import slot_room, write_units
 from .state import (
@@ -34,6 +34,7 @@ from .units import from_stored, to_stored
 TOKENS: Final = "tk:"
 REFUNDED: Final = "rt:"
 FINE: Final = "fn"
+FEATURES: Final = "ft"
 WRITE_ID_ATTRIBUTES: Final = ("w0", "w1", "w2", "w3")
 
 _COUNTER_PREFIXES: Final = (OWN_USE, DESCENDANTS_USE)
@@ -44,7 +45,7 @@ _REQUIRED_ATTRIBUTES: Final = frozenset(
 )
 _STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:[^@]*(@\w+\.\d+)?$")
 _WRITERS: Final = frozenset(Writer)
-_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "cu", "bz", "hc", "hu", FINE}
+_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "cu", "bz", "hc", "hu", FINE, FEATURES}
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
@@ -97,14 +98,19 @@ def encode(state: BucketState) -> Item:
         item[TOKENS + name] = amount(limit.tokens)
     for counter, total in state.counters.items():
         item[counter] = amount(total)
-    if state.is_fine:
-        item |= {"v": number(NEWEST_FORMAT), FINE: number(1)}
-    return item
+    return item | encode_format(is_fine=state.is_fine, has_features=FEATURES in item)
+
+
+def encode_format(*, is_fine: bool, has_features: bool) -> Item:
+    """Nothing for format 1. No write lowers a shard's format, so these commute."""
+    attributes = {"v": number(NEWEST_FORMAT)} if is_fine or has_features else {}
+    return attributes | {FINE: number(1)} if is_fine else attributes
 
 
 def encode_generation(state: BucketState) -> Item:
     """The attributes that each new generation sets outright."""
     packed, optional = pack(state), encode_optional(state)
+    features = optional.get(FEATURES, {}).get("S", "")
     attributes = {
         "shard_count": number(state.shard_count),
         "ps": string(state.stamp),
@@ -113,7 +119,7 @@ def encode_generation(state: BucketState) -> Item:
         "vu": number(state.valid_until_ms),
         "wt": number(state.wcu_since_ms),
         "ru": {"M": {}},
-        "rm": number(slot_room(state, packed, len(optional))),
+        "rm": number(slot_room(state, packed + features, len(optional))),
         **optional,
     }
     expires_ms = expiry_ms(state)
@@ -123,11 +129,13 @@ def encode_generation(state: BucketState) -> Item:
 
 
 def encode_optional(state: BucketState) -> Item:
-    """The attributes that bear on merging. Most shards have none of it."""
+    """What bears on merging, and what format 2 added to limits. Most shards have none of it."""
     numbers = {"bz": state.busy_ms, "cu": state.claimed_until_ms}
     if state.hold.until_ms:
         numbers |= {"hc": state.hold.shard_count, "hu": state.hold.until_ms}
-    return {attribute: number(value) for attribute, value in numbers.items() if value}
+    attributes = {attribute: number(value) for attribute, value in numbers.items() if value}
+    features = pack_features(state)
+    return attributes | {FEATURES: string(features)} if features else attributes
 
 
 def decode(item: Item) -> BucketState:
@@ -142,15 +150,18 @@ def decode(item: Item) -> BucketState:
 
 def _decode(item: Item) -> BucketState:
     bucket_key, shard = parse_bucket_key(item["PK"]["S"])
-    header, packed_limits, unknown = unpack(item["st"]["S"])
+    features = item[FEATURES]["S"] if FEATURES in item else ""
+    header, packed_limits, unknown = unpack(item["st"]["S"], features)
     epoch, wcu_per_second, created_by, created_hour, split_ms, held, split_off = header
     limits, recent = {}, []
-    for rule, carry, bonus, dormant in packed_limits:
+    for rule, _, carry, bonus, _, _, dormant, _, fundings in packed_limits:
         tokens = from_stored(item[TOKENS + rule.name]["N"])
         refunded = from_stored(item[name]["N"]) if (name := REFUNDED + rule.name) in item else 0
         slots: dict[int, int] = {}
         recent.append(slots)
-        limits[rule.name] = LimitState(rule, tokens, carry, bonus, refunded, slots, dormant)
+        limits[rule.name] = LimitState(
+            rule, tokens, carry, bonus, refunded, slots, dormant, False, fundings
+        )
     for key, used in item["ru"]["M"].items():
         recent[int(key[0], 36)][int(key[1:], 36)] = from_stored(used["N"])
     others = [name for name in item if name not in _FIXED_ATTRIBUTES]
@@ -186,7 +197,7 @@ def _decode(item: Item) -> BucketState:
         busy_ms=int(item["bz"]["N"]) if "bz" in item else 0,
         hold=Hold(int(item["hc"]["N"]), int(item["hu"]["N"])) if "hu" in item else NO_HOLD,
         is_fine=FINE in item,
-        write_units=write_units(item, others),
+        write_units=write_units(item, others, features),
         unknown=unknown,
     )
 

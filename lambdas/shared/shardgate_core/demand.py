@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Final
 
 from .arithmetic import overdrawn_soft_limits
-from .state import MAX_SHARD_COUNT, SHARD_COUNTS, Amounts, BucketState
+from .state import MAX_SHARD_COUNT, SHARD_COUNTS, Amounts, BucketState, Rule
 
 WCU_WINDOW_MS: Final = 1000
 COOLING_MS: Final = 600_000
@@ -77,7 +77,7 @@ def largest_count(state: BucketState, typical: Amounts) -> int:
     """Beyond this, a share would hold so few requests that most would need several shards."""
     overdrawn = overdrawn_soft_limits(state, state.anchor_ms)  # these take any amount
     counts = [
-        rule.capacity // (_REQUESTS_PER_SHARE * typical[rule.name])
+        _size(state, rule) // (_REQUESTS_PER_SHARE * typical[rule.name])
         for rule in state.rules
         if typical.get(rule.name, 0) > 0 and rule.name not in overdrawn
     ]
@@ -101,6 +101,11 @@ def count_when_cool(states: Collection[BucketState], now_ms: int) -> int:
     rate = sum(units_per_second(state, now_ms) for state in states if state.is_stored)
     needed = _count_for(rate, root.wcu_per_second * _FULLEST_AFTER_MERGE)
     return min(root.shard_count, max(needed, root.hold.count_at(now_ms)))
+
+
+def _size(state: BucketState, rule: Rule) -> int:
+    """Credits have no capacity, so what is left stands for it."""
+    return state.limits[rule.name].tokens * state.shard_count if rule.is_credits else rule.capacity
 
 
 def _units_spent(state: BucketState) -> int:

@@ -23,7 +23,8 @@ def expiry_ms(state: BucketState) -> int:
     expires_ms = last_debit_ms
     for limit in state.limits.values():
         rule = limit.rule
-        if limit.bonus or (rule.is_quota and not rule.until_ms and limit.tokens != rule.capacity):
+        awaits_use = rule.is_quota and not rule.until_ms and limit.tokens != rule.capacity
+        if limit.bonus or awaits_use or rule.is_credits:
             return NEVER_MS
         if rule.is_quota:
             expires_ms = max(expires_ms, rule.until_ms)

@@ -88,7 +88,8 @@ def _absorb(state: BucketState, absorbed: Sequence[BucketState], count: int) -> 
         gained, carry = 0, max(limit.quota_since for _, limit in holders) * rule.is_quota
         if not (dormant or rule.is_quota):
             gained, carry = _sum_carries(heir, holders)
-        limits[name] = LimitState(rule, heir.share(rule) - used + gained, carry, dormant=dormant)
+        tokens, fundings = heir.share(rule) - used + gained, sum(x.fundings for _, x in holders)
+        limits[name] = LimitState(rule, tokens, carry, dormant=dormant, fundings=fundings)
     for other in absorbed:
         counters.update(other.counters)
     # The heirs' balances differ, so one may be in debt while another has tokens.
@@ -113,15 +114,16 @@ def _tombstone(state: BucketState) -> BucketState:
 
 
 def pool_debts(states: Sequence[BucketState]) -> list[BucketState]:
-    """Pay each limit's debts from its other shards, and release the shards. Sums are unchanged."""
+    """Pay each limit's debts from its other shards, even out credits, and release the shards."""
     states = in_one_period(states)
     limits = {state.shard: dict(state.limits) for state in states}
     is_held = any(state.held for state in states)
     for name, term in {(r.name, state.term(r.name)) for state in states for r in state.rules}:
         peers = [state for state in states if state.term(name) == term]
-        tokens = [state.limits[name].tokens for state in peers]
+        rule, tokens = peers[0].limits[name].rule, [state.limits[name].tokens for state in peers]
         # A rate's shards even out as they accrue, so only a change that closed them calls for it.
-        if min(tokens) < 0 and (is_held or peers[0].limits[name].rule.is_quota):
+        has_debt_to_pay = min(tokens) < 0 and (is_held or rule.is_quota)
+        if has_debt_to_pay or (is_held and rule.is_credits):
             for shard, part in _by_share(sum(tokens), peers).items():
                 limits[shard][name] = limits[shard][name]._replace(tokens=part)
     opened = [state._replace(held=False, claimed_until_ms=0) for state in states]

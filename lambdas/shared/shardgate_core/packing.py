@@ -1,6 +1,7 @@
-"""`st`: all that only a new generation changes, packed into one string.
+"""`st` and `ft`: all that only a new generation changes, packed into strings.
 
-That is smaller than attributes, and is parsed once rather than on every reply.
+That is smaller than attributes, and is parsed once rather than on every reply. `ft` has what
+format 2 added to limits, and most shards lack it.
 """
 
 import json
@@ -11,6 +12,7 @@ from typing import Any, Final, NamedTuple
 from .keys import Item
 from .state import (
     BucketState,
+    LimitState,
     Rule,
     Writer,
 )
@@ -20,6 +22,8 @@ _HEADER_CELLS: Final = 7
 _LIMIT_CELLS: Final = 9
 _SOFT, _INLINE, _DORMANT = 1, 2, 4
 _KNOWN_FLAGS: Final = _SOFT | _INLINE | _DORMANT
+_SHADOW, _PRIVATE = 1, 2
+_FEATURE_CELLS: Final = 5
 
 
 class Unknown(NamedTuple):
@@ -63,9 +67,25 @@ def pack(state: BucketState) -> str:
     return json.dumps(rows, separators=(",", ":"))
 
 
+def pack_features(state: BucketState) -> str:
+    """Empty if no limit has any."""
+    rows = {}
+    for name, limit in state.limits.items():
+        rule = limit.rule
+        flags = _SHADOW * rule.shadow + _PRIVATE * rule.private
+        row = [flags, rule.measures, rule.resets, list(map(to_json, rule.alerts)), limit.fundings]
+        while row and not row[-1]:
+            row.pop()
+        if row or rule.is_credits:
+            rows[name] = row
+    return json.dumps(rows, separators=(",", ":")) if rows else ""
+
+
 @lru_cache(maxsize=1024)
-def unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], Unknown | None]:
+def unpack(packed: str, features: str) -> tuple[list[Any], list[LimitState], Unknown | None]:
+    """The limits lack what debits and refunds change."""
     header, *rows = json.loads(packed)
+    feature_rows = json.loads(features or "{}")
     header[2] = Writer(header[2])
     _check_whole([*header[:2], *header[3:6]])
     header[6] = header[6] and [from_json(cell) for cell in header[6]]
@@ -80,13 +100,27 @@ def unpack(packed: str) -> tuple[list[Any], list[tuple[Rule, int, int, bool]], U
             raise ValueError(f"the rate of {name!r} is wrong")
         soft, inline = bool(flags & _SOFT), bool(flags & _INLINE)
         rule = Rule(name, capacity, refill, period_ms, soft, inline, until_ms, slowest)
-        limits.append((rule, carry, bonus, bool(flags & _DORMANT)))
+        limit = LimitState(rule, 0, carry, bonus, dormant=bool(flags & _DORMANT))
+        limits.append(_with_features(limit, feature_rows.get(name, [])))
         if len(row) > _LIMIT_CELLS:
             added_cells[name] = row[_LIMIT_CELLS:]
         if flags & ~_KNOWN_FLAGS:
             added_flags[name] = flags & ~_KNOWN_FLAGS
     added = header[_HEADER_CELLS:], added_cells, added_flags
     return header[:_HEADER_CELLS], limits, Unknown(*added) if any(added) else None
+
+
+def _with_features(limit: LimitState, row: list[Any]) -> LimitState:
+    flags, measures, resets, alerts, fundings = (row + [0] * _FEATURE_CELLS)[:_FEATURE_CELLS]
+    _check_whole([flags, resets, fundings])
+    rule = limit.rule._replace(
+        shadow=bool(flags & _SHADOW),
+        private=bool(flags & _PRIVATE),
+        measures=measures or "",
+        resets=resets,
+        alerts=tuple(map(from_json, alerts or ())),
+    )
+    return limit._replace(rule=rule, fundings=fundings)
 
 
 def _check_whole(cells: Iterable[object]) -> None:

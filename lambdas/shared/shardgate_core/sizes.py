@@ -20,10 +20,10 @@ _WRITE_UNIT_BYTES: Final = 1024
 _SIZED_STRINGS: Final = ("PK", "GSI2PK", "GSI3PK", "ps", "st")
 
 
-def write_units(item: Item, numbers: Sequence[str]) -> int:
+def write_units(item: Item, numbers: Sequence[str], features: str) -> int:
     """Near enough, and quickly: `numbers` are the attributes that each limit adds."""
     size = _FIXED_BYTES + len("".join([item[name]["S"] for name in _SIZED_STRINGS]).encode())
-    size += len("".join(numbers)) + _NUMBER_BYTES * len(numbers)
+    size += len(features) + len("".join(numbers)) + _NUMBER_BYTES * len(numbers)
     return 1 + (size + _SLOT_BYTES * len(item["ru"]["M"])) // _WRITE_UNIT_BYTES
 
 

@@ -23,6 +23,8 @@ BUCKET_MISSING: Final = None
 # Usage counters are named by one of these and a limit name.
 OWN_USE: Final = "tc:"
 DESCENDANTS_USE: Final = "td:"
+# Begins the name of a rule for credits. So no other limit of their name can take their place.
+CREDITS: Final = "$"
 
 _SLOTS_PER_FILL: Final = 32
 # The fast path closes this long after a refill, so that a TTL set beyond it outlives every debit.
@@ -48,14 +50,36 @@ class Rule(NamedTuple):
     until_ms: int = 0  # end of the quota period or schedule stretch; 0 if none has begun
     slowest_refill: int = 0  # the lowest rate in its schedule
     since_ms: int = 0  # when it came into force; not stored
+    shadow: bool = False  # a hard limit to the table, which clients spare rather than be refused
+    private: bool = False
+    measures: str = ""  # if not its own name
+    resets: int = 0  # of this limit alone
+    alerts: tuple[int, ...] = ()  # of a quota, parts of one token; of credits, a balance
 
     @property
     def is_quota(self) -> bool:
         return not self.refill
 
     @property
+    def is_credits(self) -> bool:
+        """A quota of nothing, whose period never ends."""
+        return self.name[0] == CREDITS
+
+    @property
+    def limit_name(self) -> str:
+        return self.name.removeprefix(CREDITS)
+
+    @property
+    def usage_name(self) -> str:
+        return self.measures or self.limit_name
+
+    @property
     def is_fine(self) -> bool:
         return is_fine(self.capacity) or is_fine(self.refill) or is_fine(self.slowest_refill)
+
+    def resets_in(self, epoch: int) -> int:
+        """How often it has been reset, in a bucket that has been `epoch` times."""
+        return 0 if self.is_credits else epoch + self.resets
 
     def slot_end_ms(self, now_ms: int) -> int:
         """The end of the slot of recent use that holds `now_ms`."""
@@ -80,6 +104,7 @@ class LimitState(NamedTuple):
     recent: Mapping[int, int] = {}  # use since the last generation, by the end of its slot
     dormant: bool = False  # left the policy, and is kept so that it does not return full
     renewed: bool = False  # starts afresh, whatever the item holds by now; not stored
+    fundings: int = 0  # of credits, on shard 0: the top-ups that left them out of their alert
 
     @property
     def quota_since(self) -> int:
@@ -195,7 +220,8 @@ class BucketState(NamedTuple):
         return [
             limit.rule
             for limit in self.limits.values()
-            if limit.rule.is_quota and not (limit.rule.until_ms or limit.dormant)
+            if limit.rule.is_quota
+            and not (limit.rule.until_ms or limit.dormant or limit.rule.is_credits)
         ]
 
     @property
@@ -228,4 +254,4 @@ class BucketState(NamedTuple):
     def term(self, name: str) -> Term:
         """What must be unchanged since a debit for its refund to return tokens."""
         rule = self.limits[name].rule
-        return self.lineage, self.epoch, rule.until_ms if rule.is_quota else -1
+        return self.lineage, rule.resets_in(self.epoch), rule.until_ms if rule.is_quota else -1

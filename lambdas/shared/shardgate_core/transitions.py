@@ -1,10 +1,11 @@
 """Every way in which one image of a shard leads to the next, debits and refunds aside.
 
 Tokens come into being here and nowhere else: by creation, accrual, a new quota period, a reset, a
-raised quota or a top-up. `moves.py` has the changes that only move them between shards.
+raised quota, a top-up, or a shadow limit's debt being forgiven. `moves.py` has the changes that
+only move them between shards.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Final
 
 from .arithmetic import accrue, in_grains, rate_units, units_per_nanotoken
@@ -59,7 +60,9 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
     )
     for rule in rules:
         old = state.limits.get(rule.name)
-        if afresh or old is None or _period_is_over(old.rule, at_ms):
+        if old and rule.is_credits:
+            limits[rule.name] = LimitState(rule, old.tokens, fundings=old.fundings)
+        elif afresh or not old or rule.resets > old.rule.resets or _period_is_over(old.rule, at_ms):
             limits[rule.name] = LimitState(rule, state.share(rule), renewed=True)
         elif rule.is_quota:
             limits[rule.name] = _as_quota(state, old, rule, at_ms)
@@ -69,12 +72,11 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
             # After a spell as a rate its period may be the same, but its debits are not.
             since = old.quota_since if old and old.rule.is_quota else policy_age(sizing.stamp)
             limits[rule.name] = limits[rule.name]._replace(carry=since)
+        if old and old.rule.shadow and not (rule.shadow or rule.soft):
+            limits[rule.name] = _forgiven(limits[rule.name], sizing)
     for name, old in state.limits.items():
-        if name not in limits and not afresh and not _period_is_over(old.rule, at_ms):
-            kept = _accrued(state, old, at_ms)
-            # Even an unspent quota holds the end of its period, which other shards go by.
-            if kept.tokens != state.share(kept.rule) or (kept.rule.is_quota and kept.rule.until_ms):
-                limits[name] = kept._replace(dormant=True)
+        if name not in limits and (kept := _dormant(state, old, at_ms, afresh)):
+            limits[name] = kept
     epoch = max(state.epoch, sizing.epoch)
     changed = state._replace(
         stamp=sizing.stamp, epoch=epoch, refilled_ms=at_ms, held=held, expires_ms=NEVER_MS
@@ -91,14 +93,19 @@ def open_quotas(state: BucketState, ends_ms: Mapping[str, int]) -> BucketState:
     return state._replace(limits=limits)
 
 
-def top_up(state: BucketState, amounts: Amounts) -> BucketState:
-    """Add tokens to a shard that has just been advanced."""
+def top_up(state: BucketState, amounts: Amounts, funded: Collection[str] = ()) -> BucketState:
+    """Add tokens to a shard that has just been advanced. `funded` credits may alert again."""
     limits = {
-        name: limit._replace(tokens=limit.tokens + amounts.get(name, 0))
+        name: limit._replace(
+            tokens=limit.tokens + amounts.get(name, 0), fundings=limit.fundings + (name in funded)
+        )
         for name, limit in state.limits.items()
     }
-    in_debt = state.shard_count > 1 and any(state.limits[name].tokens < 0 for name in amounts)
-    return with_limits(refined(state, amounts)._replace(held=state.held or in_debt), limits)
+    # Debts are the whole bucket's, and credits must not leave all of its writes to one shard.
+    must_pool = state.shard_count > 1 and any(
+        state.limits[name].tokens < 0 or state.limits[name].rule.is_credits for name in amounts
+    )
+    return with_limits(refined(state, amounts)._replace(held=state.held or must_pool), limits)
 
 
 def with_tokens(state: BucketState, tokens: Amounts) -> BucketState:
@@ -126,6 +133,30 @@ def leave_room(
         if not limit.rule.is_quota and limit.tokens > most:
             limits[name] = limit._replace(tokens=most)
     return after._replace(limits=limits)
+
+
+def _forgiven(limit: LimitState, sizing: Sizing) -> LimitState:
+    """A shadow limit that is made hard starts from no less than nothing.
+
+    That never lifts it above its share. A quota takes back no earlier debit, which would return
+    what has just been forgiven.
+    """
+    if limit.tokens >= 0:
+        return limit
+    return limit._replace(tokens=0, carry=policy_age(sizing.stamp) if limit.rule.is_quota else 0)
+
+
+def _dormant(state: BucketState, old: LimitState, at_ms: int, afresh: bool) -> LimitState | None:
+    """What is kept of a limit that has left the policy, unless it would return full anyway."""
+    rule = old.rule
+    if rule.is_credits:
+        return old._replace(dormant=True)
+    if afresh or _period_is_over(rule, at_ms):
+        return None
+    kept = _accrued(state, old, at_ms)
+    # Even an unspent quota holds the end of its period, which other shards go by.
+    is_needed = kept.tokens != state.share(rule) or (rule.is_quota and rule.until_ms)
+    return kept._replace(dormant=True) if is_needed else None
 
 
 def _refined_for(state: BucketState, rules: Sequence[Rule]) -> BucketState:

@@ -12,11 +12,13 @@ from itertools import pairwise
 from typing import Final, NamedTuple
 
 from . import codec, demand
+from .arithmetic import balance
 from .codec import REFUNDED, TOKENS, WRITE_ID_ATTRIBUTES, slot_key
 from .expression import Update
 from .keys import BucketKey, Item
+from .packing import pack_features
 from .schema import ESSENTIAL_ATTRIBUTE, NEWEST_FORMAT, TTL_ATTRIBUTE
-from .state import HOUR_MS, BucketState, Delta, LimitState, Rule, Writer
+from .state import HOUR_MS, NOTHING, Amounts, BucketState, Delta, LimitState, Rule, Writer
 from .transitions import refined
 
 # An expression has at most 4 KB and 300 operators. These bounds keep every write within that.
@@ -46,6 +48,7 @@ class Target(NamedTuple):
     wcu_per_second: int
     overdrawn: Collection[str] = ()  # the soft limits on which the shard is known to be in debt
     write_units: int = 1
+    below: Amounts = NOTHING  # for shadow limits that it spares, what they must hold less than
 
 
 def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
@@ -59,6 +62,8 @@ def debit(target: Target, delta: Delta, now_ms: int, write_id: str) -> Write:
     update.conditions += [f"wcu BETWEEN {wcu_range}", "size(ru) <= rm"]
     update.add("wcu", -target.write_units)
     update.set("lu", now_ms)
+    for name, bound in target.below.items():
+        update.require_amount(update.name(TOKENS + name), "<", bound)
     for position, rule in enumerate(target.rules):
         amount = delta.tokens.get(rule.name)
         if amount is None or (rule.soft and not amount):
@@ -83,6 +88,8 @@ def debit_would_pass(state: BucketState, target: Target, delta: Delta, now_ms: i
     for name, limit in state.limits.items():
         slots += len(limit.recent)
         amount = delta.tokens.get(name)
+        if amount is None and limit.rule.shadow and _would_cost_accrual(state, limit, now_ms):
+            return False
         if amount is None or limit.dormant or limit.tokens >= amount:
             continue
         may_owe = not amount or state.shard_count == 1 or name in target.overdrawn
@@ -95,6 +102,7 @@ def debit_would_pass(state: BucketState, target: Target, delta: Delta, now_ms: i
         and state.usage_hour <= now_ms // HOUR_MS
         and 1 <= state.wcu <= target.wcu_per_second
         and slots <= state.slot_room
+        and all(state.limits[name].tokens < amount for name, amount in target.below.items())
     )
 
 
@@ -275,11 +283,18 @@ def _begin(key: BucketKey, shard: int, write_id: str) -> Update:
     return update
 
 
+def _would_cost_accrual(state: BucketState, limit: LimitState, now_ms: int) -> bool:
+    """A debit dates every limit's latest use as late as itself, which a refusal would not."""
+    later = state._replace(used_ms=max(state.used_ms, now_ms))
+    return balance(later, limit, now_ms) < balance(state, limit, now_ms)
+
+
 def _raise_format(update: Update, after: BucketState | None = None) -> None:
-    """No write lowers it, so these commute."""
-    if update.has_fine_amount or (after and after.is_fine):
-        update.set("v", NEWEST_FORMAT)
-        update.set(codec.FINE, 1)
+    if update.has_fine_amount or after:
+        is_fine = update.has_fine_amount or bool(after and after.is_fine)
+        has_features = bool(after and pack_features(after))
+        for name, value in codec.encode_format(is_fine=is_fine, has_features=has_features).items():
+            update.set(name, value)
 
 
 def _require_valid(update: Update, now_ms: int) -> None:

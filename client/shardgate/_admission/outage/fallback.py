@@ -61,6 +61,8 @@ class Fallback:
         is_outage = self._breaker.is_outage(request.answers_before)
         is_guess = not (claims or is_outage or self._policies.has_read(request.chain_key))
         claims = claims or self._last_known_claims(request, is_outage, is_guess)
+        if is_guess and any(claim.link.spec.denial(claim.amounts) for claim in claims):
+            return None  # its own policy may give it access, or not
         tallies: list[Tally] = [] if is_outage else [self._unmetered]
         if self._mode == "local":
             if not claims:
@@ -75,10 +77,13 @@ class Fallback:
         if refusals := self._take(unpaid, tallies, now_ms):
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
                 return None  # too large for this process's fraction, not for the limit
+            if any(r.rule.is_credits and not claim.view.last for claim, r in refusals.items()):
+                return None  # a balance that has never been seen is not known to be spent
             if is_guess:
                 soon_ms = now_ms + _RETRY_AFTER_A_GUESS_MS
                 refusals = {
-                    c: Refusal(r.reading, min(r.admits_at_ms, soon_ms)) for c, r in refusals.items()
+                    c: r._replace(admits_at_ms=min(r.admits_at_ms, soon_ms))
+                    for c, r in refusals.items()
                 }
             raise refused(claims, refusals, now_ms)
         ledger = open_ledger(self._env, None, request.demand, claims, results)
@@ -116,7 +121,7 @@ class Fallback:
         refusals = {}
         for claim in filter(self.bears_on, claims):
             if claim.view.trusted(claim.link.spec, now_ms) and (
-                refusal := self._unmetered.refusal(claim.last_seen(now_ms), claim.amounts)
+                refusal := self._unmetered.refusal(claim.last_seen(now_ms), claim.enforced)
             ):
                 refusals[claim] = refusal
         return refusals
@@ -126,7 +131,7 @@ class Fallback:
         for claim in filter(self.bears_on, results):
             last_seen = claim.last_seen(self._env.now_ms())
             if results[claim].receipts and (
-                refusal := self._unmetered.refusal_of_paid(last_seen, claim.amounts)
+                refusal := self._unmetered.refusal_of_paid(last_seen, claim.enforced)
             ):
                 overdrawn[claim] = results[claim]._replace(failure=refusal)
         return overdrawn
@@ -157,12 +162,12 @@ class Fallback:
         # Shared buckets first: a flood that they refuse then leaves no trace in the others.
         for claim, tally in product(reversed(claims), tallies):
             ask = tally.check if refusals else tally.take
-            if refusal := ask(claim.last_seen(now_ms), claim.amounts):
+            if refusal := ask(claim.last_seen(now_ms), claim.enforced):
                 refusals.append((claim, refusal))
             elif not refusals:
                 taken.append((claim, tally))
         if refusals:
             for claim, tally in taken:
-                tally.correct(claim.last_seen(now_ms), negated(claim.amounts), now_ms)
+                tally.correct(claim.last_seen(now_ms), negated(claim.enforced), now_ms)
         # Of two refusals by one bucket, the later one stands.
         return dict(sorted(refusals, key=lambda pair: pair[1].admits_at_ms))

@@ -27,4 +27,6 @@ def refusal_of_flood(
     reading = Reading(key, sizing, [with_tokens(state, {WCU_LIMIT_NAME: 0})], now_ms)
     shown = [(claim.estimate(now_ms), claim.amounts) for claim in claims]
     shown.append((reading, {WCU_LIMIT_NAME: TOKEN}))
-    return Refused(claims, flooded, Refusal(reading, now_ms + _RETRY_MS), shown, now_ms)
+    return Refused(
+        claims, flooded, Refusal(reading, now_ms + _RETRY_MS, state.rules[0]), shown, now_ms
+    )

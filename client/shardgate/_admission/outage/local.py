@@ -8,6 +8,7 @@ from shardgate_core.state import Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import advance, first_shard, open_quotas, with_tokens
 
 from ..._bucket.reading import Reading, Refusal
+from ..._model.amounts import less
 from ..._model.atomic import Atomic
 from ..._model.lru import Lru
 
@@ -54,10 +55,23 @@ class LocalBuckets:
         """Returns the bucket as `change` found it."""
 
         def current(stored: BucketState | None) -> BucketState:
-            return advance(stored or _first_state(last_seen, sizing), sizing, last_seen.now_ms)
+            state = advance(stored or _first_state(last_seen, sizing), sizing, last_seen.now_ms)
+            return with_tokens(state, self._credits(stored, state, last_seen))
 
         state = self._states.setdefault(last_seen.key, Atomic(None))
         return current(state.update(lambda stored: change(current(stored)))[0])
+
+    def _credits(
+        self, stored: BucketState | None, state: BucketState, last_seen: Reading
+    ) -> Amounts:
+        """They have no capacity, so a process gets its fraction of the balance, once."""
+        held = {}
+        for name in [rule.name for rule in state.rules if rule.is_credits and last_seen.states]:
+            total = last_seen.total(name)
+            has_begun = stored is not None and name in stored.limits
+            part = state.limits[name].tokens if has_begun else round(total * self._fraction)
+            held[name] = min(part, total)
+        return held
 
     def _sizing(self, last_seen: Reading) -> Sizing:
         whole = last_seen.sizing
@@ -81,16 +95,15 @@ def _covers(state: BucketState, amounts: Amounts) -> bool:
 def _refusal(state: BucketState, sizing: Sizing, amounts: Amounts) -> Refusal | None:
     if _covers(state, amounts):
         return None
-    reading = Reading(state.key, sizing, [state], state.refilled_ms)
-    return Refusal(reading, reading.admits_at_ms(amounts))
+    return Reading(state.key, sizing, [state], state.refilled_ms).refusal(amounts)
 
 
 def _less(state: BucketState, amounts: Amounts) -> BucketState:
     ends_ms = {rule.name: state.refilled_ms + rule.period_ms for rule in state.unopened_quotas}
-    left = {
-        name: min(held - amounts.get(name, 0), state.limits[name].rule.capacity)
-        for name, held in balances(state, state.refilled_ms).items()
-    }
+    left = less(balances(state, state.refilled_ms), amounts)
+    for rule in state.rules:
+        if rule.name in left and not rule.is_credits:
+            left[rule.name] = min(left[rule.name], rule.capacity)
     return with_tokens(open_quotas(state, ends_ms), left)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardgate_core.arithmetic import accrual, accrual_ms, covers
 from shardgate_core.keys import BucketKey
-from shardgate_core.state import NOTHING, Amounts, Rule
+from shardgate_core.state import NEVER_MS, NOTHING, Amounts, Rule
 from shardgate_core.transitions import first_shard, open_quotas, with_tokens
 
 from ..._bucket.reading import Reading, Refusal
@@ -140,12 +140,11 @@ class _Estimate:
             for rule in state.unopened_quotas
         }
         state = with_tokens(open_quotas(state, ends_ms), available)
-        reading = Reading(self._key, self._sizing, [state], self._now_ms)
-        return Refusal(reading, reading.admits_at_ms(amounts))
+        return Reading(self._key, self._sizing, [state], self._now_ms).refusal(amounts)
 
     def brought_up_to_date(self, uses: _Uses, added: Amounts) -> _Uses:
         """Limits that this policy lacks keep their use, as another `limits=` may name them."""
-        now_ms, epoch, current = self._now_ms, self._sizing.epoch, self._running(uses)
+        now_ms, current = self._now_ms, self._running(uses)
         for name, rule in self._rules.items():
             old = current.pop(name, None)
             amount = (self._left(name, old) if old else 0) + added.get(name, 0)
@@ -157,7 +156,7 @@ class _Estimate:
                 missing = max(0, rule.capacity - self._in_table[name])
                 stands_until_ms = now_ms + accrual_ms(rule, missing)
                 gone_ms = stands_until_ms + accrual_ms(rule, math.ceil(amount))
-            since = (old.epoch, old.began_ms) if old else (epoch, now_ms)
+            since = (old.epoch, old.began_ms) if old else (self._epoch_of(name), now_ms)
             current[name] = _Use(amount, *since, stands_until_ms, gone_ms)
         return current
 
@@ -165,8 +164,12 @@ class _Estimate:
         return {
             name: use
             for name, use in uses.items()
-            if use.epoch >= self._sizing.epoch and self._left(name, use) > 0
+            if use.epoch >= self._epoch_of(name) and self._left(name, use) > 0
         }
+
+    def _epoch_of(self, name: str) -> int:
+        rule = self._rules.get(name)
+        return rule.resets_in(self._sizing.epoch) if rule else self._sizing.epoch
 
     def _left(self, name: str, use: _Use) -> float:
         """A rate that has been lowered since repays more slowly."""
@@ -177,4 +180,6 @@ class _Estimate:
 
     def _period_end_ms(self, quota: Rule, running: _Use | None) -> int:
         """If it runs from first use, the table may not have seen that."""
+        if quota.is_credits:
+            return NEVER_MS
         return quota.until_ms or (running.gone_ms if running else self._now_ms + quota.period_ms)

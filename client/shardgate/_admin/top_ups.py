@@ -1,0 +1,117 @@
+"""Adding tokens to a bucket, or taking credits back, at most once for each idempotency key."""
+
+import json
+from typing import Final
+
+from shardgate_core import shards, transitions, writes
+from shardgate_core.codec import number, string
+from shardgate_core.effects import Flow
+from shardgate_core.errors import ConfigurationError
+from shardgate_core.keys import BucketKey, Item, Kind, item_key, partition
+from shardgate_core.schema import FORMAT_VERSION
+from shardgate_core.state import CREDITS, NO_DELTA, Amounts, BucketState, Rule
+from shardgate_core.table import Table
+from shardgate_core.units import to_json
+
+from .._bucket.buckets import Buckets
+from .._model.settings import Settings
+from .._model.validation import from_nano, suggestion
+from .._policy.cache import PolicyCache, PolicyLoader
+from .._policy.documents import Scope
+from .._policy.spec import read_policy, spec_for
+from . import audit, policies
+from .context import AdminContext
+from .shard_items import stored_root
+
+_IDEMPOTENCY_DAYS: Final = 90
+
+
+def top_up(
+    context: AdminContext, key: BucketKey, amounts: Amounts, idempotency_key: str
+) -> Flow[bool]:
+    """False if the key has been used."""
+    table, receipt = context.table(), _receipt(context, key, amounts, idempotency_key)
+    receipt_key = item_key(receipt["PK"]["S"], receipt["SK"]["S"])
+    while not (earlier := (yield from table.get([receipt_key]))):
+        if (yield from _try(context, table, key, amounts, receipt)):
+            break
+    if earlier and earlier[0]["amounts"] != receipt["amounts"]:
+        raise ConfigurationError(f"idempotency key {idempotency_key!r} was used with other amounts")
+    if any(amount < 0 for amount in amounts.values()):
+        yield from _take_from_every_shard(context, key)
+    return not earlier
+
+
+def _try(
+    context: AdminContext, table: Table, key: BucketKey, amounts: Amounts, receipt: Item
+) -> Flow[bool]:
+    """Change shard 0, in one transaction with the receipt."""
+    scope, found = Scope(key.entity_id, key.resource), (yield from read_policy(table, key))
+    spec = stored_spec = spec_for(key, found)
+    stored = yield from shards.read_one(table, key, 0)
+    tokens = _by_rule(key, amounts, spec.sizing_as_stored(stored).rules_at(table.env.now_ms()))
+    document, actions = found[scope.subject], [audit.put_new(receipt)]
+    level = document.level(scope.level_key)
+    if not (level.topped_up or all(name.startswith(CREDITS) for name in tokens)):
+        flagged = policies.with_level(document, scope.level_key, level._replace(topped_up=True))
+        actions.append(policies.put(context, document, flagged))
+        spec = spec_for(key, found | {scope.subject: flagged})
+    root = yield from stored_root(table, stored_spec)
+    if spec.is_older_than(root):
+        return False
+    current = transitions.advance(root, spec.sizing_as_stored(root), table.env.now_ms())
+    after = transitions.top_up(current, tokens, (yield from _funded(table, current, tokens)))
+    write = writes.rewrite(root, after, NO_DELTA, shards.new_write_id(table))
+    added = {name: from_nano(amount) for name, amount in amounts.items()}
+    change = audit.Audited("top_up", scope, None, {"added": added})
+    return (yield from audit.commit(context, table, change, [*actions, ("Update", write.params)]))
+
+
+def _by_rule(key: BucketKey, amounts: Amounts, rules: tuple[Rule, ...]) -> Amounts:
+    by_name = {rule.limit_name: rule for rule in rules}
+    for name, amount in amounts.items():
+        if name not in by_name:
+            raise ConfigurationError(
+                f"{key.entity_id!r} has no limit named {name!r} on {key.resource!r} to top up."
+                + suggestion(name, by_name)
+            )
+        if amount < 0 and not by_name[name].is_credits:
+            raise ValueError(f"only credits can be taken back, and {name!r} is not credits")
+    return {by_name[name].name: amount for name, amount in amounts.items()}
+
+
+def _funded(table: Table, root: BucketState, tokens: Amounts) -> Flow[list[str]]:
+    """The credits that this will leave at or above their alert, over the whole bucket."""
+    names = [name for name, n in tokens.items() if n > 0 and name.startswith(CREDITS)]
+    family = {0: root}
+    if root.shard_count > 1 and any(root.limits[name].rule.alerts for name in names):
+        family = yield from shards.read_family(table, root.key, root.shard_count, family)
+    return [
+        name
+        for name in names
+        if tokens[name] + sum(s.limits[name].tokens for s in family.values() if name in s.limits)
+        >= max(root.limits[name].rule.alerts, default=0)
+    ]
+
+
+def _take_from_every_shard(context: AdminContext, key: BucketKey) -> Flow[None]:
+    """Until shard 0's debt is paid from the others, they could spend what was taken back."""
+    table = context.table()
+    root = yield from shards.read_one(table, key, 0)
+    if root is not None and root.held:
+        settings = Settings(key.namespace, context.timeout, wcu_per_second=root.wcu_per_second)
+        buckets = Buckets(context.env, settings, PolicyLoader(PolicyCache(key.namespace, 0)))
+        spec = spec_for(key, (yield from read_policy(table, key)))
+        yield from buckets.open(spec, table.deadline).pool_debts()
+
+
+def _receipt(context: AdminContext, key: BucketKey, amounts: Amounts, receipt_id: str) -> Item:
+    stored = {name: to_json(amount) for name, amount in amounts.items()}
+    return {
+        **item_key(
+            partition(context.namespace, Kind.TOP_UP, key.entity_id, key.resource), receipt_id
+        ),
+        "v": number(FORMAT_VERSION),
+        "amounts": string(json.dumps(stored, sort_keys=True)),
+        "ttl": number(context.env.now_ms() // 1000 + _IDEMPOTENCY_DAYS * 86_400),
+    }

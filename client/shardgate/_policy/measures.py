@@ -1,0 +1,72 @@
+"""From amounts by what is measured, as callers give them, to amounts by limit, and back to usage.
+
+Below `_policy`, amounts are keyed by the name of a bucket's rule. A key that is no rule's takes no
+tokens, and is still counted.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Final, NamedTuple
+
+from shardgate_core.state import Amounts
+
+from .._model.limit import Limit, rule_name
+
+# No limit's name starts with either.
+_SPARED: Final = "~"
+_UNLIMITED: Final = "="
+
+
+class Measures:
+    """Of one bucket. Where each limit measures its own name, amounts pass unchanged."""
+
+    def __init__(self, limits: Iterable[Limit]) -> None:
+        self._keys: dict[str, list[str]] = {}
+        for limit in limits:
+            self._keys.setdefault(limit.measures or limit.name, []).append(rule_name(limit))
+        self.names = frozenset(self._keys)
+        self._is_plain = all(keys == [name] for name, keys in self._keys.items())
+        # Of the limits that share a measure, the first speaks for its usage.
+        self._counted_as = {
+            key: None if at else name
+            for name, keys in self._keys.items()
+            for at, key in enumerate(keys)
+        }
+
+    def by_limit(self, amounts: Amounts) -> Amounts:
+        if self._is_plain:
+            return amounts
+        return {key: amount for name, amount in amounts.items() for key in self._keys_of(name)}
+
+    def counted_as(self, key: str) -> str | None:
+        key = key.removeprefix(_SPARED)
+        return self._counted_as.get(key, key.removeprefix(_UNLIMITED))
+
+    def _keys_of(self, name: str) -> list[str]:
+        """A limit may bear this name and measure something else."""
+        return self._keys.get(name) or [_UNLIMITED + name if name in self._counted_as else name]
+
+
+class Meter(NamedTuple):
+    """How one request's amounts count in one bucket's usage."""
+
+    prefix: str  # for the entity's own use, or its descendants'
+    measures: Measures
+
+    def counters(self, amounts: Amounts) -> dict[str, int]:
+        counted_as = self.measures.counted_as
+        return {
+            self.prefix + name: amount
+            for key, amount in amounts.items()
+            if amount and (name := counted_as(key))
+        }
+
+
+def spare(amounts: Amounts, shadows: Collection[str]) -> Amounts:
+    """The same usage, but nothing from those limits."""
+    if not shadows:
+        return amounts
+    return {_SPARED + key if key in shadows else key: n for key, n in amounts.items()}
+
+
+def spared_in(amounts: Amounts) -> set[str]:
+    return {key.removeprefix(_SPARED) for key in amounts if key.startswith(_SPARED)}

@@ -1,0 +1,149 @@
+"""A shadow limit never refuses, and keeps the balance that the hard one would have."""
+
+import asyncio
+import random
+
+import pytest
+
+from shardgate import Limit, RateLimitExceeded, RequestTooLarge
+from tests.support.world import refusal
+
+ONE = {"n": 1}
+
+
+def trial(amount=30, **traits):
+    return Limit.quota("trial", amount, reset="day", measures="n", **traits)
+
+
+def shadowed(events):
+    return [event.shadowed for event in events if event.shadowed]
+
+
+@pytest.fixture
+def box(shardgate_sandbox):
+    return shardgate_sandbox
+
+
+@pytest.mark.parametrize("shard_count", [1, 4])
+def test_it_flags_exactly_what_the_hard_limit_refuses(world, shard_count):
+    w, events = world, []
+    w.admin.set_limits([trial(8, shadow=True)])
+    w.admin.grow_shards("e", "r", shard_count)
+    assert w.admitted(12, ONE, limiter=w.new_limiter(on_event=events.append)) == 12
+    assert [event.shadowed for event in events] == [()] * 8 + [("trial",)] * 4
+    assert (w.balance("trial"), w.admin.usage("e")[0].consumed) == (0, {"n": 12})
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", ["rate", "quota"])
+def test_it_and_its_hard_twin_agree_on_any_traffic(box, kind, seed):
+    rng, admin, events, leases = random.Random(seed), box.admin(), [], []
+    for entity, shadow in [("hard", False), ("shadow", True)]:
+        rate = Limit.per("trial", 30, 20, measures="n", shadow=shadow)
+        admin.set_limits([rate if kind == "rate" else trial(150, shadow=shadow)], entity)
+    # What a rate regains from a refund, or from racing writers, is only promised within bounds.
+    processes, settled = (1, 0) if kind == "rate" else (2, 0.4)
+    limiters = [
+        box.limiter(rejection_cache_ttl=0, on_event=events.append) for _ in range(processes)
+    ]
+    for step in range(80):
+        box.advance(rng.choice([0, 0.1, 0.7, 3]))
+        limiter, amounts = rng.choice(limiters), {"n": rng.choice([1, 2, 7, 20, 200])}
+        twins = [limiter.acquire("shadow", "r", amounts)]
+        was_flagged = bool(events[-1].shadowed)
+        try:
+            twins.append(limiter.acquire("hard", "r", amounts))
+        except (RateLimitExceeded, RequestTooLarge):
+            assert was_flagged
+        else:
+            assert not was_flagged
+        leases.append(twins)
+        total = rng.choice([0, 1, 9])
+        for lease in leases.pop(rng.randrange(len(leases))) if rng.random() < settled else ():
+            lease.settle({"n": total})
+        for entity in ("hard", "shadow") if step % 25 == 24 else ():
+            admin.top_up(entity, "r", {"trial": 25})
+        hard, shadow = (admin.status(e, "r").limits["trial"].balance for e in ("hard", "shadow"))
+        assert hard == shadow
+    assert 10 < len(shadowed(events)) < 75
+
+
+@pytest.mark.parametrize("shard_count", [1, 4, 16])
+@pytest.mark.parametrize("gap_seconds", [0, 5])
+def test_a_request_past_a_spent_one_is_a_single_write(box, shard_count, gap_seconds):
+    admin, events = box.admin(), []
+    admin.set_limits([trial(shadow=True), Limit.per_day("n", 100_000)])
+    admin.grow_shards("e", "r", shard_count)
+    limiter = box.limiter(config_cache_ttl=3600, on_event=events.append)
+    for _ in range(55):
+        limiter.acquire("e", "r", ONE)
+        box.advance(gap_seconds)
+    assert len(shadowed(events)) == 25
+    assert {event.calls for event in events[35:]} == {1}
+
+
+def test_callers_at_once_share_writes_and_are_flagged_one_by_one(box):
+    events = []
+    box.admin().set_limits([trial(shadow=True)])
+    limiter = box.async_limiter(on_event=events.append)
+
+    async def crowd():
+        await asyncio.gather(*(limiter.acquire("e", "r", ONE) for _ in range(100)))
+
+    asyncio.run(crowd())
+    assert len(shadowed(events)) == 70
+
+
+def test_a_hard_limit_s_refusal_neither_debits_it_nor_waits_for_it(single):
+    w, events = single, []
+    w.admin.set_limits([trial(2, shadow=True), Limit.per_minute("n", 3)])
+    limiter = w.new_limiter(on_event=events.append)
+    limiter.acquire("e", "r", ONE)
+    lease = limiter.acquire("e", "r", {"n": 2})
+    assert [(s.name, s.shadow, s.exceeded) for s in lease.statuses] == [
+        ("n", False, False),
+        ("trial", True, True),
+    ]
+    refused = refusal(limiter, {"n": 2})
+    assert (refused.retry_after_seconds, w.balance("trial")) == (40, 1)
+    assert (events[-1].limit_name, events[-1].shadowed) == ("n", ())
+    assert "trial" not in f"{refused} {refused.headers()} {lease.headers()}"
+
+
+@pytest.mark.parametrize("shard_count", [1, 4])
+def test_making_it_hard_brings_no_debt_and_no_token_twice(single, shard_count):
+    w, limiter = single, single.new_limiter(config_cache_ttl=0)
+    w.admin.set_limits([trial(100, shadow=True)])
+    w.admin.grow_shards("e", "r", shard_count)
+    limiter.acquire("e", "r", {"n": 90})
+    lease = limiter.acquire("e", "r", {"n": 5})
+    lease.settle({"n": 50})
+    assert w.balance("trial") == -40
+    w.admin.set_limits([trial(100)])
+    assert w.balance("trial") == 0
+    refusal(limiter, ONE)
+    lease.release()  # which would return 50, where only 10 were ever left
+    assert w.balance("trial") <= 10
+
+
+def test_a_zero_shadow_flags_every_request_and_an_ancestor_s_is_named(single):
+    w, events = single, []
+    w.admin.create_entity("org")
+    w.admin.create_entity("e", "org", cascade=True)
+    w.admin.set_limits([Limit.per_day("n", 0, shadow=True)], "e")
+    w.admin.set_limits([trial(1, shadow=True)], "org", "*")
+    assert w.admitted(2, ONE, limiter=w.new_limiter(on_event=events.append)) == 2
+    assert shadowed(events) == [("n",), ("n", "trial")]
+
+
+@pytest.mark.parametrize("options", [{"on_unavailable": "local"}, {"prepay_seconds": 1}])
+def test_it_refuses_nothing_in_an_outage_or_from_a_block(box, options):
+    box.admin().set_limits([trial(200, shadow=True), Limit.per_day("n", 100_000)])
+    limiter = box.limiter(**options)
+    for _ in range(230):
+        limiter.acquire("e", "r", ONE)
+    if "on_unavailable" in options:
+        with box.outage():
+            assert all(limiter.acquire("e", "r", ONE).degraded for _ in range(50))
+    limiter.close()
+    assert box.admin().usage("e")[0].consumed == {"n": 230}
