@@ -20,6 +20,7 @@ from ._client.limiter import RateLimiter
 from ._model.errors import OutOfCredits, RateLimitExceeded, RequestTooLarge, ResourceDisabled
 from ._model.events import Event
 from ._model.limit import Limit
+from ._model.refusals import RefusalRow
 from ._model.status import LimitStatus, ShardStatus, Status
 from ._model.usage import UsageRow
 
@@ -44,6 +45,7 @@ __all__ = [
     "RateLimitExceeded",
     "RateLimiter",
     "RateLimiterUnavailable",
+    "RefusalRow",
     "Repository",
     "RequestTooLarge",
     "ResourceDisabled",

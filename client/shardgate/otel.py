@@ -1,6 +1,7 @@
 """OpenTelemetry metrics and spans, from the `on_event` hook."""
 
 import time
+from typing import Any
 
 from shardgate_core.extras import require
 
@@ -36,6 +37,9 @@ class OpenTelemetryHook:
         self._calls = meter.create_counter(
             "shardgate.acquire.calls", "{call}", "DynamoDB calls that decisions waited for"
         )
+        self._refusals = meter.create_counter(
+            "shardgate.limit.refusals", "{request}", "Requests that a limit refused, or would have"
+        )
         self._doublings = meter.create_counter(
             "shardgate.shard.doublings", "{doubling}", "Times that a bucket's shards were doubled"
         )
@@ -53,7 +57,18 @@ class OpenTelemetryHook:
         }
         self._duration.record(event.latency_seconds, labels)
         self._calls.add(event.calls, labels)
-        details = {**labels, "shardgate.entity_id": event.entity_id, "shardgate.calls": event.calls}
+        details: dict[str, Any] = {
+            **labels,
+            "shardgate.entity_id": event.entity_id,
+            "shardgate.calls": event.calls,
+        }
+        if event.limit_name:
+            self._count_refusal(event, event.limit_name, shadow=False)
+            details["shardgate.limit_name"] = event.limit_name
+            details["shardgate.limited_entity_id"] = event.limited_entity_id
+        for name in event.shadowed:
+            self._count_refusal(event, name, shadow=True)
+            details["shardgate.shadowed"] = event.shadowed
         if event.shards_doubled_to:
             self._doublings.add(1, {"shardgate.resource": event.resource})
             details["shardgate.shards_doubled_to"] = event.shards_doubled_to
@@ -67,3 +82,7 @@ class OpenTelemetryHook:
         if event.decision in ("unavailable", "error"):
             span.set_status(trace.StatusCode.ERROR)
         span.end(end_ns)
+
+    def _count_refusal(self, event: Event, limit_name: str, *, shadow: bool) -> None:
+        labels = {"shardgate.resource": event.resource, "shardgate.limit_name": limit_name}
+        self._refusals.add(1, {**labels, "shardgate.shadow": shadow})

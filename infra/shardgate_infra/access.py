@@ -31,13 +31,18 @@ _READ_ALL: Final = (
 # No role may Scan: a condition on keys cannot confine it. A transaction, such as a merge, has no
 # action of its own: IAM judges each of its parts.
 RULES: Final[dict[Access, tuple[AccessRule, ...]]] = {
-    "acquire": (AccessRule(_GET, (Kind.BUCKET, Kind.POLICY)), AccessRule(_WRITE, (Kind.BUCKET,))),
+    "acquire": (
+        AccessRule(_GET, (Kind.BUCKET, Kind.POLICY)),
+        AccessRule(_WRITE, (Kind.BUCKET,)),
+        AccessRule(("PutItem",), (Kind.REFUSALS,)),
+    ),
     "read": _READ_ALL,
     "admin": (*_READ_ALL, AccessRule((*_WRITE, "ConditionCheckItem"))),
 }
 AGGREGATOR_RULES: Final = (
     AccessRule(_GET + _WRITE, (Kind.BUCKET,)),
     AccessRule(("PutItem",), (Kind.USAGE,)),
+    AccessRule((*_GET, "PutItem"), (Kind.ALERT,)),
 )
 
 

@@ -4,6 +4,7 @@ from typing import Final
 
 from aws_cdk import Duration, RemovalPolicy, Stack
 from aws_cdk import aws_dynamodb as dynamodb
+from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_lambda as lambda_
 from aws_cdk import aws_logs as logs
@@ -29,12 +30,21 @@ class Aggregator(Construct):
         removal_policy: RemovalPolicy,
         usage_retention_days: int,
         tracing: bool,
+        alert_bus: events.IEventBus | None,
     ) -> None:
         super().__init__(scope, id)
         # Its own role, because the default one may write to every log group in the account.
         role = iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
         for statement in access.statements(table, access.AGGREGATOR_RULES):
             role.add_to_policy(statement)
+        bus_arn = alert_bus.event_bus_arn if alert_bus else _default_bus_arn(self)
+        role.add_to_policy(
+            iam.PolicyStatement(
+                actions=["events:PutEvents"],
+                resources=[bus_arn],
+                conditions={"StringEquals": {"events:source": schema.ALERT_SOURCE}},
+            )
+        )
         log_group = logs.LogGroup(
             self, "Logs", retention=logs.RetentionDays.THREE_MONTHS, removal_policy=removal_policy
         )
@@ -57,6 +67,7 @@ class Aggregator(Construct):
                 environment={
                     "SHARDGATE_TABLE": table.table_name,
                     "SHARDGATE_USAGE_RETENTION_DAYS": str(usage_retention_days),
+                    "SHARDGATE_EVENT_BUS": bus_arn if alert_bus else "default",
                     "POWERTOOLS_SERVICE_NAME": SERVICE_NAME,
                     "POWERTOOLS_METRICS_NAMESPACE": METRICS_NAMESPACE,
                 },
@@ -122,3 +133,9 @@ class Aggregator(Construct):
             on_failure=resource.OnFailureProperty(destination=self.failure_bucket.bucket_arn)
         )
         return mapping
+
+
+def _default_bus_arn(scope: Construct) -> str:
+    return Stack.of(scope).format_arn(
+        service="events", resource="event-bus", resource_name="default"
+    )

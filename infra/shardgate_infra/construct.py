@@ -1,6 +1,7 @@
 """The reusable construct."""
 
 from aws_cdk import aws_dynamodb as dynamodb
+from aws_cdk import aws_events as events
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_lambda as lambda_
@@ -21,8 +22,9 @@ class Shardgate(Construct):
     """A rate limiter's table, with its aggregator, alarms, dashboard and SSM parameters.
 
     `protect` retains the table, guards it against deletion and turns on point-in-time recovery.
-    `encryption_key` encrypts the table and failed batches. With `aggregator=False` limits still
-    hold, but there is no usage history, and `function` and `failure_bucket` are None.
+    `encryption_key` encrypts the table and failed batches. Limits' alerts go to `alert_bus`, or
+    else the default bus. With `aggregator=False` limits still hold, but there is no usage history
+    and no alert, and `function` and `failure_bucket` are None.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Shardgate(Construct):
         usage_retention_days: int = DEFAULT_RETENTION_DAYS,
         encryption_key: kms.IKey | None = None,
         alarm_topic: sns.ITopic | None = None,
+        alert_bus: events.IEventBus | None = None,
         warm_read_units_per_second: int | None = None,
         warm_write_units_per_second: int | None = None,
         max_read_units_per_second: int | None = None,
@@ -73,6 +76,7 @@ class Shardgate(Construct):
                 removal_policy=removal_policy(protect),
                 usage_retention_days=usage_retention_days,
                 tracing=tracing,
+                alert_bus=alert_bus,
             )
             self.function, self.failure_bucket = consumer.function, consumer.failure_bucket
             parameters["function-name"] = self.function.function_name

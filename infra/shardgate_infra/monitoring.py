@@ -114,7 +114,10 @@ class Monitoring(Construct):
     def _aggregator_graphs(self, aggregator: Aggregator) -> list[cloudwatch.GraphWidget]:
         duration_ms = aggregator.function.metric_duration(statistic="p99", period=_MINUTE)
         return [
-            _graph("Aggregator", *map(self._emitted, ("Records", "Refills", "UsageSnapshots"))),
+            _graph(
+                "Aggregator",
+                *map(self._emitted, ("Records", "Refills", "UsageSnapshots", "Alerts")),
+            ),
             _graph("Sharding", *map(self._emitted, ("Doublings", "Merges", "ShardsCreated"))),
             _graph("Batch duration (p99, ms)", duration_ms),
         ]

@@ -33,6 +33,7 @@ class Settings:
     permissions_boundary_name: str | None = None
     policy_namespaces: Sequence[str] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
+    alert_bus_arn: str | None = None
 
 
 class _Check(NamedTuple):
@@ -76,6 +77,9 @@ _CHECKS: Final = {
     ),
     "alarm_topic_arn": _text(
         "the ARN of a standard SNS topic", r"arn:[\w-]+:sns:[\w-]+:\d{12}:[\w-]+"
+    ),
+    "alert_bus_arn": _text(
+        "the ARN of an EventBridge bus", r"arn:[\w-]+:events:[\w-]+:\d{12}:event-bus/[\w./-]+"
     ),
     "permissions_boundary_name": _text("the name of an IAM policy, not its ARN", r"[\w+=,.@/-]+"),
     "policy_namespaces": _Check("a list of distinct namespaces", _are_namespaces),

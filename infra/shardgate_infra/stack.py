@@ -1,6 +1,7 @@
 """The stack of one environment."""
 
 from aws_cdk import CfnOutput, Environment, PermissionsBoundary, Stack, Tags
+from aws_cdk import aws_events as events
 from aws_cdk import aws_kms as kms
 from aws_cdk import aws_sns as sns
 from constructs import Construct
@@ -27,6 +28,7 @@ class ShardgateStack(Stack):
             Tags.of(self).add(key, value)
 
         key_arn, topic_arn = settings.kms_key_arn, settings.alarm_topic_arn
+        bus_arn = settings.alert_bus_arn
         gate = Shardgate(
             self,
             "Shardgate",  # Part of the table's logical id.
@@ -37,6 +39,7 @@ class ShardgateStack(Stack):
             usage_retention_days=settings.usage_retention_days,
             encryption_key=kms.Key.from_key_arn(self, "Key", key_arn) if key_arn else None,
             alarm_topic=sns.Topic.from_topic_arn(self, "Topic", topic_arn) if topic_arn else None,
+            alert_bus=events.EventBus.from_event_bus_arn(self, "Bus", bus_arn) if bus_arn else None,
             warm_read_units_per_second=settings.warm_read_units_per_second,
             warm_write_units_per_second=settings.warm_write_units_per_second,
             max_read_units_per_second=settings.max_read_units_per_second,

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -35,17 +36,11 @@ def test_it_flags_exactly_what_the_hard_limit_refuses(world, shard_count):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("kind", ["rate", "quota"])
-def test_it_and_its_hard_twin_agree_on_any_traffic(box, kind, seed):
+def test_a_quota_and_its_hard_twin_agree_on_any_traffic(box, seed):
     rng, admin, events, leases = random.Random(seed), box.admin(), [], []
-    for entity, shadow in [("hard", False), ("shadow", True)]:
-        rate = Limit.per("trial", 30, 20, measures="n", shadow=shadow)
-        admin.set_limits([rate if kind == "rate" else trial(150, shadow=shadow)], entity)
-    # What a rate regains from a refund, or from racing writers, is only promised within bounds.
-    processes, settled = (1, 0) if kind == "rate" else (2, 0.4)
-    limiters = [
-        box.limiter(rejection_cache_ttl=0, on_event=events.append) for _ in range(processes)
-    ]
+    admin.set_limits([trial(150)], "hard")
+    admin.set_limits([trial(150, shadow=True)], "shadow")
+    limiters = [box.limiter(rejection_cache_ttl=0, on_event=events.append) for _ in range(2)]
     for step in range(80):
         box.advance(rng.choice([0, 0.1, 0.7, 3]))
         limiter, amounts = rng.choice(limiters), {"n": rng.choice([1, 2, 7, 20, 200])}
@@ -59,13 +54,29 @@ def test_it_and_its_hard_twin_agree_on_any_traffic(box, kind, seed):
             assert not was_flagged
         leases.append(twins)
         total = rng.choice([0, 1, 9])
-        for lease in leases.pop(rng.randrange(len(leases))) if rng.random() < settled else ():
+        for lease in leases.pop(rng.randrange(len(leases))) if rng.random() < 0.4 else ():
             lease.settle({"n": total})
         for entity in ("hard", "shadow") if step % 25 == 24 else ():
             admin.top_up(entity, "r", {"trial": 25})
         hard, shadow = (admin.status(e, "r").limits["trial"].balance for e in ("hard", "shadow"))
         assert hard == shadow
     assert 10 < len(shadowed(events)) < 75
+
+
+@pytest.mark.parametrize("gap_seconds", [0.05, 0.3, 1.5])
+def test_a_rate_and_its_hard_twin_agree_under_too_much_traffic(box, gap_seconds):
+    admin, events = box.admin(), []
+    for entity, shadow in [("hard", False), ("shadow", True)]:
+        admin.set_limits([Limit.per_minute("n", 30, shadow=shadow)], entity)
+    limiter = box.limiter(on_event=events.append)
+    for _ in range(150):
+        limiter.acquire("shadow", "r", ONE)
+        with suppress(RateLimitExceeded):
+            limiter.acquire("hard", "r", ONE)
+        assert bool(events[-2].shadowed) == (events[-1].decision == "refused")
+        box.advance(gap_seconds)
+    hard, shadow = (admin.status(e, "r").limits["n"].balance for e in ("hard", "shadow"))
+    assert (hard, len(shadowed(events)) > 5) == (shadow, True)
 
 
 @pytest.mark.parametrize("shard_count", [1, 4, 16])

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from shardgate import Entity, Limit, ResourceDisabled
-from shardgate._cli import buckets
+from shardgate._cli import top
 from tests.support.wire import error
 
 QUOTA = Limit.quota("calls", 10, reset="30d")
@@ -197,12 +197,11 @@ def test_top_ranks_by_what_was_spent_between_two_reads(shardgate, admin, single,
             single.admitted(4, {"calls": 5}, entity="busy")
             single.admitted(1, {"calls": 2}, entity="new")
 
-    monkeypatch.setattr(buckets, "time", Time())
+    monkeypatch.setattr(top, "time", Time())
     rows = shardgate("top --json").json
     assert [(row["entity_id"], row["per_second"]) for row in rows] == [
         ("busy", 10),
         ("new", 1),
-        ("idle", 0),
     ]
     assert len(rows[0]["per_second_by_shard"]) == 2
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from shardgate import Limit
-from shardgate._cli import buckets
 from tests.support.world import steer
 
 
@@ -76,7 +75,9 @@ def top(shardgate, admin, single, monkeypatch):
             single.clock.advance(seconds)
             meanwhile()
 
-        monkeypatch.setattr(buckets, "time", SimpleNamespace(monotonic=single.clock, sleep=sleep))
+        monkeypatch.setattr(
+            "shardgate._cli.top.time", SimpleNamespace(monotonic=single.clock, sleep=sleep)
+        )
         return shardgate(f"top --interval 1 {options}")
 
     admin.grow_shards("e", "r", 4)

@@ -354,3 +354,38 @@ def test_the_release_says_to_upgrade_only_for_an_entity_that_is_on_a_plan(single
         old.admitted(1)
     single.admin.assign_plan("e", None)
     assert drain([old]) == 21
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        Limit.quota("daily", 3, reset="day", measures="n"),
+        Limit.quota("n", 3, reset="day", shadow=True),
+        Limit.quota("n", 3, reset="day", private=True),
+        Limit.quota("n", 3, reset="day", alert_at=[0.5]),
+        Limit.quota("n", 3.0001, reset="day"),
+        Limit.quota("n", 0, reset="day"),
+        Limit.credits("n"),
+    ],
+    ids=["measures", "shadow", "private", "alerts", "fine", "zero", "credits"],
+)
+def test_the_release_says_to_upgrade_only_where_a_new_kind_of_limit_applies(single, old, limit):
+    old.set_limits(QUOTA)
+    single.admin.set_limits([limit], "e")
+    assert old.admitted(1, entity="other") == 1
+    with pytest.raises(Raised, match="upgrade shardgate"):
+        old.admitted(1)
+
+
+def test_recorded_refusals_and_resources_do_not_trouble_the_release(single, old):
+    old.set_limits(QUOTA)
+    assert single.admitted(25, {"n": 1}) == 24
+    single.limiter.close()
+    single.clock.advance(3600)
+    single.limiter.acquire("other", "r", {"n": 1})
+    records = single.stream.read()
+    single.aggregate(records)
+    assert single.items("REFUSALS") and single.items("USAGE")
+    aggregate(old, single)
+    assert old.usage() == [24]
+    assert old.admitted(1) == 0

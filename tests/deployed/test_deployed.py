@@ -155,3 +155,32 @@ def test_usage_is_exact_across_an_hour_deletions_and_a_replay(deployed):
     assert json.load(reply["Payload"]) == {"batchItemFailures": []}
     assert usage() == expected
     assert admin.list_buckets("billed") == []
+
+
+def test_the_function_s_alerts_reach_a_queue_once_each(deployed):
+    sqs, events = deployed.client("sqs"), deployed.client("events")
+    queue = {"QueueUrl": sqs.create_queue(QueueName="alerts")["QueueUrl"]}
+    arn = sqs.get_queue_attributes(**queue, AttributeNames=["QueueArn"])["Attributes"]["QueueArn"]
+    events.put_rule(Name="alerts", EventPattern=json.dumps({"source": ["shardgate"]}))
+    events.put_targets(Rule="alerts", Targets=[{"Id": "queue", "Arn": arn}])
+    received = []
+
+    def alerts():
+        for message in sqs.receive_message(**queue, MaxNumberOfMessages=10).get("Messages", []):
+            sqs.delete_message(**queue, ReceiptHandle=message["ReceiptHandle"])
+            event = json.loads(message["Body"])
+            received.append((event["detail-type"], event["detail"]["threshold"]))
+        return sorted(received)
+
+    admin = deployed.admin()
+    quota = Limit.quota("calls", 10, reset="30d", alert_at=[0.5, 1])
+    admin.set_limits([quota, Limit.credits("usd", alert_below=2)], "watched", "api")
+    admin.top_up("watched", "api", {"usd": 5})
+    admin.grow_shards("watched", "api", 2)
+    with deployed.limiter() as limiter:
+        assert admitted(limiter, "watched", 7) == 7
+        eventually(lambda: alerts() == [("Quota Threshold Crossed", 0.5)])
+        assert admitted(limiter, "watched", 7) == 3
+        limiter.acquire("watched", "api", {"usd": 4})
+    crossed = [("Quota Threshold Crossed", threshold) for threshold in (0.5, 1)]
+    eventually(lambda: alerts() == [("Credits Low", 2), *crossed])

@@ -19,6 +19,7 @@ EVERY_OPTION = {
     "max_write_units_per_second": 40_000,
     "kms_key_arn": "arn:aws:kms:eu-west-1:111122223333:key/1234abcd-12ab-34cd-56ef-1234567890ab",
     "alarm_topic_arn": "arn:aws:sns:eu-west-1:111122223333:on-call",
+    "alert_bus_arn": "arn:aws:events:eu-west-1:111122223333:event-bus/billing",
     "permissions_boundary_name": "boundary",
     "policy_namespaces": ["team-a", "team.a"],
     "tags": {"team": "platform"},

@@ -13,7 +13,10 @@ from shardgate_core.keys import Kind
 from tests.support.world import steer
 
 NAMESPACE = "team-a"
-LIMITS = [Limit.per_minute("rpm", 600), Limit.quota("tokens", 10_000, reset="month")]
+LIMITS = [
+    Limit.per_minute("rpm", 600),
+    Limit.quota("tokens", 10_000, reset="month", alert_at=[0.5]),
+]
 
 
 class Request(NamedTuple):
@@ -87,6 +90,7 @@ def run_limiters(world):
     with suppress(RateLimitExceeded):
         limiter.acquire("key", "llm", {"tokens": 5000})
     limiter.peek("key", "llm")
+    limiter.close()  # Records the refusal.
     with world.new_limiter(
         namespace=NAMESPACE, speculative_writes=False, prepay_seconds=5
     ) as other:
@@ -109,6 +113,8 @@ def read_everything(admin):
     for scope in ({"entity_id": "key"}, {"resource": "llm"}):
         admin.list_buckets(**scope)
         admin.usage(**scope)
+    list(admin.iter_usage(by=["entity"]))
+    admin.refusals()
 
 
 def set_up(admin):
@@ -152,9 +158,10 @@ def made(single):
     def record(role, work, *arguments):
         single.wire.take_calls()
         work(*arguments)
-        calls = single.wire.take_calls()
+        calls = [call for call in single.wire.take_calls() if call.operation != "PutEvents"]
         made.setdefault(role, set()).update(r for call in calls for r in requests_of(call))
 
+    single.wire.on("PutEvents", (200, b"{}"), times=None)
     record("admin", set_up, admin)
     for work in (flood, run_limiters):  # The second merges the shards of the first.
         record("acquire", work, single)
@@ -186,6 +193,9 @@ def test_each_role_may_make_every_call_that_its_code_makes(stacks, made):
     actions = {role: {request.action for request in requests} for role, requests in made.items()}
     ordinary = {"GetItem", "BatchGetItem", "PutItem", "UpdateItem"}
     assert actions["acquire"] == actions["aggregator"] == ordinary
+    for role, kind in [("acquire", Kind.REFUSALS), ("aggregator", Kind.ALERT)]:
+        used = [key for request in made[role] for key in request.leading_keys]
+        assert any(key.startswith(keys.prefix(NAMESPACE, kind)) for key in used)
     assert actions["read"] == {"GetItem", "BatchGetItem", "Query"}
     assert actions["admin"] >= ordinary | {"Query", "DeleteItem"}
     assert {request.index for request in made["read"]} == {None, *schema.INDEX_PARTITION_KEYS}
@@ -236,15 +246,21 @@ GET, WRITE = {"GetItem", "BatchGetItem"}, {"PutItem", "UpdateItem", "DeleteItem"
 READ = GET | {"Query"}
 OTHERS = {"Scan", "BatchWriteItem", "PartiQLUpdate", "UpdateTable", "DeleteTable"}
 EXPECTED = {
-    "acquire": {Kind.BUCKET: GET | WRITE, Kind.POLICY: GET},
-    "aggregator": {Kind.BUCKET: GET | WRITE, Kind.USAGE: {"PutItem"}},
+    "acquire": {Kind.BUCKET: GET | WRITE, Kind.POLICY: GET, Kind.REFUSALS: {"PutItem"}},
+    "aggregator": {
+        Kind.BUCKET: GET | WRITE,
+        Kind.USAGE: {"PutItem"},
+        Kind.ALERT: GET | {"PutItem"},
+    },
     "read": dict.fromkeys(Kind, READ),
     "admin": dict.fromkeys(Kind, READ | WRITE | {"ConditionCheckItem"}),
 }
 
 
 @pytest.mark.parametrize("role", EXPECTED)
-@pytest.mark.parametrize("entity_id", ["acme", "x/BUCKET", "x/POLICY", "x/USAGE"])
+@pytest.mark.parametrize(
+    "entity_id", ["acme", "x/BUCKET", "x/POLICY", "x/USAGE", "x/REFUSALS", "x/ALERT"]
+)
 def test_each_role_may_do_no_more_whatever_an_entity_is_called(stacks, role, entity_id):
     stack = stacks["prod"]
     aggregator = stack.one("IAM::Policy")["PolicyDocument"]

@@ -65,6 +65,7 @@ def test_an_environment_must_be_chosen(settings):
         ({"warm_write_units_per_second": 100}, "from 4,000 to"),
         ({"kms_key_arn": "arn:aws:kms:eu-west-1:111122223333:alias/a"}, "not an alias"),
         ({"alarm_topic_arn": "on-call"}, "the ARN of a standard SNS topic"),
+        ({"alert_bus_arn": "billing"}, "the ARN of an EventBridge bus"),
         ({"permissions_boundary_name": "arn:aws:iam::111122223333:policy/b"}, "not its ARN"),
         ({"policy_namespaces": "team"}, "a list of distinct namespaces"),
         ({"policy_namespaces": ["a", "a"]}, "a list of distinct namespaces"),

@@ -97,6 +97,18 @@ def test_every_option_reaches_the_template(stacks):
         assert alarm["AlarmActions"] == alarm["OKActions"] == [settings.alarm_topic_arn]
 
 
+@pytest.mark.parametrize(("name", "bus"), [("full", "billing"), ("prod", "default")])
+def test_the_aggregator_may_put_its_own_events_on_one_bus(stacks, name, bus):
+    stack = stacks[name]
+    statements = stack.one("IAM::Policy")["PolicyDocument"]["Statement"]
+    [grant] = [each for each in statements if "events:" in json.dumps(each["Action"])]
+    assert grant["Action"] == "events:PutEvents"
+    assert grant["Condition"] == {"StringEquals": {"events:source": "shardgate"}}
+    assert f':event-bus/{bus}"' in json.dumps(grant["Resource"])
+    variables = stack.one("Lambda::Function")["Environment"]["Variables"]
+    assert variables["SHARDGATE_EVENT_BUS"] == (stack.settings.alert_bus_arn or "default")
+
+
 def test_the_indexes_are_as_warm_as_the_table_and_otherwise_unchanged(stacks):
     """CloudFormation cannot change an index's keys or projection, and a new name replaces it."""
     table, definition = stacks["full"].one("DynamoDB::Table"), schema.table_definition("")
@@ -125,7 +137,7 @@ def test_the_dashboard_shows_every_metric_of_the_aggregator(stacks):
     metrics = [m for widget in body["widgets"] for m in widget["properties"].get("metrics", [])]
     ours = {metric[1]: metric[2:-1] for metric in metrics if metric[0] == "Shardgate"}
     names = ["Records", "Refills", "Doublings", "Merges", "ShardsCreated", "UsageSnapshots"]
-    names += ["UnparsableRecords", "FailedRecords", "BucketsAtMaxShards"]
+    names += ["UnparsableRecords", "FailedRecords", "BucketsAtMaxShards", "Alerts"]
     dimensions = ["service", "shardgate-aggregator", "table", "shardgate-prod"]
     assert ours == dict.fromkeys(names, dimensions)
 

@@ -157,3 +157,24 @@ def test_opentelemetry_reports_merges(new_acquire, sandbox, telemetry):
     assert (point.value, dict(point.attributes)) == (1, {"shardgate.resource": "r"})
     spans = telemetry.exporter.get_finished_spans()
     assert [span.attributes.get("shardgate.shards_merged_to") for span in spans] == [1, None]
+
+
+def test_opentelemetry_counts_refusals_by_limit_with_shadow_ones_apart(
+    new_acquire, sandbox, telemetry
+):
+    trial = Limit.per_minute("trial", 10, measures="rpm", shadow=True)
+    sandbox.admin().set_limits([Limit.per_minute("rpm", 60), trial])
+    acquire = new_acquire(on_event=telemetry.hook)
+    for amount in (10, 10, 10, 50):
+        attempt(acquire, amount)
+    counts = {
+        (
+            point.attributes["shardgate.limit_name"],
+            point.attributes["shardgate.shadow"],
+        ): point.value
+        for point in telemetry.points("shardgate.limit.refusals")
+    }
+    assert counts == {("trial", True): 2, ("rpm", False): 1}
+    *_, shadowed, refused = (span.attributes for span in telemetry.exporter.get_finished_spans())
+    assert shadowed["shardgate.shadowed"] == ("trial",)
+    assert (refused["shardgate.limit_name"], refused["shardgate.limited_entity_id"]) == ("rpm", "e")

@@ -134,7 +134,7 @@ def test_anchors_and_merges(read):
         ),
         *[
             (f"defaults:\n  a: {{amount: {amount}, period: s}}", 2, "amount")
-            for amount in ("-1", "0", ".nan", ".inf", "true", "9" * 30, "1e999")
+            for amount in ("-1", ".nan", ".inf", "true", "9" * 30, "1e999")
         ],
         ("defaults:\n\ta: 1/s", 2, "not tabs"),
         ("resources:\n  *: {}", 2, 'write "*" in quotes'),

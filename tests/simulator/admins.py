@@ -118,7 +118,9 @@ class Operator(Process):
 
     def read_usage(self, entity_id, resource, on_rows):
         query = usage.UsageQuery(Scope(entity_id, resource))
-        self._run("usage", usage.read_usage(self._context, query), on_rows)
+        self._run(
+            "usage", usage.read_part(self._context, query, usage.Part([query.scope])), on_rows
+        )
 
     def _run(self, what, flow, then=lambda result: None):
         started_ms = self._timeline.now_ms

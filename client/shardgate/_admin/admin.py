@@ -3,7 +3,7 @@
 import getpass
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, Final, TypeVar, get_args
@@ -16,6 +16,7 @@ from shardgate_core.table import Environment
 
 from .._model.limit import Limit, check_limits
 from .._model.periods import check_zone
+from .._model.refusals import RefusalRow
 from .._model.status import Status
 from .._model.usage import Dimension, UsageRow, UsageWindow
 from .._model.validation import (
@@ -40,6 +41,7 @@ from . import (
     entities,
     plans,
     policies,
+    refusals,
     resharding,
     stored_limits,
     table_setup,
@@ -277,22 +279,48 @@ class Admin:
     ) -> list[UsageRow]:
         """A row for each window with use, over the hours that begin in [`start`, `end`).
 
-        An entity's usage includes what cascaded to it. A resource's counts each request once.
-        `by` splits the rows by "entity", "resource" or both.
+        An entity's usage includes what cascaded to it. A resource's, or with neither the whole
+        namespace's, counts each request once. `by` splits the rows by "entity", "resource" or both.
         """
-        for what, value, known in [
-            ("window", window, UsageWindow),
-            *(("by", d, Dimension) for d in by),
-        ]:
-            if value not in get_args(known):
-                raise ValueError(
-                    f"unknown {what} {value!r}." + suggestion(str(value), get_args(known))
-                )
+        rows = self.iter_usage(entity_id, resource, window, start=start, end=end, tz=tz, by=by)
+        return sorted(
+            rows, key=lambda x: (x.start.timestamp(), x.entity_id or "", x.resource or "")
+        )
+
+    def iter_usage(
+        self,
+        entity_id: str | None = None,
+        resource: str | None = None,
+        window: UsageWindow = "hour",
+        *,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        tz: str = "UTC",
+        by: Collection[Dimension] = (),
+    ) -> Iterator[UsageRow]:
+        """The rows of `usage`, unsorted, reading an eighth of the entities at a time."""
+        _check_choice("window", window, UsageWindow)
+        for dimension in by:
+            _check_choice("by", dimension, Dimension)
         first_hour = -(-_epoch_ms("start", start) // HOUR_MS)
         end_hour = None if end is None else -(-_epoch_ms("end", end) // HOUR_MS)
-        scope = _some_scope(entity_id, resource)
+        scope = _scope(entity_id, resource)
         query = usage.UsageQuery(scope, window, first_hour, end_hour, check_zone(tz), by)
-        return self._run(usage.read_usage, query)
+        parts = self._run(usage.parts_of, query)
+        return (row for part in parts for row in self._run(usage.read_part, query, part))
+
+    def refusals(
+        self,
+        entity_id: str | None = None,
+        resource: str | None = None,
+        since: datetime | None = None,
+    ) -> list[RefusalRow]:
+        """Who was refused, and by which limit, in the last week: the most first, shadow ones last.
+
+        An entity's rows include those of descendants that its limits refused. Limiters record
+        them once a minute.
+        """
+        return self._run(refusals.list_rows, _scope(entity_id, resource), _epoch_ms("since", since))
 
     def audit(
         self,
@@ -357,6 +385,11 @@ class PlannedChanges:
 
     def assign_plan(self, entity_id: str, plan: str | None) -> None:
         self._run(partial(plans.assign, is_planned=True), entity_id, plan)
+
+
+def _check_choice(what: str, value: object, choices: object) -> None:
+    if value not in get_args(choices):
+        raise ValueError(f"unknown {what} {value!r}." + suggestion(str(value), get_args(choices)))
 
 
 def _shard_count(count: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from shardgate_core.codec import number, string
 from shardgate_core.effects import Flow, run_all
-from shardgate_core.keys import Item, Kind, item_key, partition, spread
+from shardgate_core.keys import Item, Kind, item_key, partition, spread, time_key
 from shardgate_core.replies import Outcome
 from shardgate_core.schema import FORMAT_VERSION
 from shardgate_core.table import Table
@@ -52,7 +52,7 @@ def commit(
     fields |= {"before": change.before, "after": change.after}
     key = item_key(
         partition(context.namespace, Kind.AUDIT, spread(entry_id)),
-        f"{_time_key(now_ms)}#{next(context.changes):09d}#{entry_id}",
+        f"{time_key(now_ms)}#{next(context.changes):09d}#{entry_id}",
     )
     entry = {**key, "v": number(FORMAT_VERSION), "entry": string(json.dumps(fields))}
     reply = yield from table.transact([put_new(entry), *actions])
@@ -68,7 +68,7 @@ def list_entries(
     context: AdminContext, scope: Scope, since_ms: int, limit: int | None
 ) -> Flow[list[AuditEntry]]:
     """Read the partitions back in time, each only while it could hold one of the newest `limit`."""
-    sort = (">=", _time_key(since_ms))
+    sort = (">=", time_key(since_ms))
     found: list[tuple[str, AuditEntry]] = []
     cursors: dict[str, Item | None] = dict.fromkeys(context.spread_keys(Kind.AUDIT))
     page_items = limit or _LARGEST_PAGE_ITEMS
@@ -95,10 +95,6 @@ def list_entries(
 
 def _is_about(entry: AuditEntry, scope: Scope) -> bool:
     return scope.entity_id in (None, entry.entity_id) and scope.resource in (None, entry.resource)
-
-
-def _time_key(time_ms: int) -> str:
-    return f"{max(0, time_ms):015d}"
 
 
 def _decode(item: Item) -> AuditEntry:

@@ -59,6 +59,22 @@ class AdminContext:
             items += page.items
         return items
 
+    def each_page(
+        self,
+        key: str,
+        take: Callable[[list[Item]], Flow[None]],
+        *,
+        index: str | None = None,
+        sort: tuple[str, str] | None = None,
+    ) -> Flow[None]:
+        """As `query`, for more items than should be held at once."""
+        page = Page([], None)
+        while True:
+            page = yield from self.page(key, index=index, sort=sort, after=page.last_key)
+            yield from take(page.items)
+            if not page.last_key:
+                return
+
     def page(
         self,
         key: str,

@@ -121,6 +121,14 @@ def all_plans(context: AdminContext) -> Flow[dict[str, Document]]:
     return {plan.subject.name: plan for plan in found if plan.is_plan}
 
 
+def named_resources(context: AdminContext) -> Flow[set[str]]:
+    """Those that any level is for. The catalog is read a part at a time."""
+    named: set[str] = set()
+    for key in [*context.spread_keys(Kind.CATALOG), documents.plans_index_key(context.namespace)]:
+        named.update(level for x in (yield from _in_catalog(context, [key])) for level in x.levels)
+    return named - {documents.EVERY_RESOURCE}
+
+
 def _in_catalog(context: AdminContext, index_keys: list[str]) -> Flow[list[Document]]:
     keys = yield from context.index_keys(BY_RESOURCE_INDEX, index_keys, ("=", POLICY_SORT_KEY))
     found = [documents.decode(item) for item in (yield from context.get(keys))]

@@ -1,13 +1,21 @@
 """The stored shards of an entity or a resource, whether they are sound or not."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Final, NamedTuple
 
 from shardgate_core import codec, families, shards, transitions, usage, writes
 from shardgate_core.effects import Flow
 from shardgate_core.errors import DamagedShard
-from shardgate_core.keys import BUCKET_SORT_KEY, BucketKey, Item, Kind, parse_bucket_key, partition
+from shardgate_core.keys import (
+    BUCKET_SORT_KEY,
+    SPREAD,
+    BucketKey,
+    Item,
+    Kind,
+    parse_bucket_key,
+    partition,
+)
 from shardgate_core.schema import BY_ENTITY_INDEX, BY_RESOURCE_INDEX
 from shardgate_core.state import CREDITS, MAX_SHARD_COUNT, BucketState
 from shardgate_core.table import Table
@@ -18,6 +26,7 @@ from .._policy.documents import Scope
 from .._policy.spec import BucketSpec
 from .context import AdminContext, for_each
 
+_EVERY_SUFFIX: Final = range(SPREAD)
 _Numbers = dict[BucketKey, set[int]]
 
 
@@ -30,9 +39,11 @@ def place_of(item: Item) -> tuple[BucketKey, int]:
     return parse_bucket_key(item["PK"]["S"])
 
 
-def read_all(context: AdminContext, scope: Scope) -> Flow[Stored]:
+def read_all(
+    context: AdminContext, scope: Scope, suffixes: Sequence[int] = _EVERY_SUFFIX
+) -> Flow[Stored]:
     """Every stored shard in `scope`, including those of a known bucket that the index lacks yet."""
-    indexed = yield from _find(context, scope)
+    indexed = yield from _find(context, scope, suffixes)
     first = yield from _read(context, indexed)
     counts = {key: MAX_SHARD_COUNT for key, shard in map(place_of, first.items) if shard == 0}
     counts |= {state.key: state.shard_count for state in first.states if state.shard == 0}
@@ -40,9 +51,9 @@ def read_all(context: AdminContext, scope: Scope) -> Flow[Stored]:
     return Stored(first.items + rest.items, first.states + rest.states)
 
 
-def read_totals(context: AdminContext, scope: Scope) -> Flow[list[Item]]:
+def read_totals(context: AdminContext, scope: Scope, suffixes: Sequence[int]) -> Flow[list[Item]]:
     """As `read_all`. A merge moves usage between shards, so none is read on both sides of one."""
-    stored = yield from read_all(context, scope)
+    stored = yield from read_all(context, scope, suffixes)
     torn = _torn_by_a_merge(stored.states)
     items = [item for item in stored.items if place_of(item)[0] not in torn]
     again = yield from _read(context, {key: set(range(MAX_SHARD_COUNT)) for key in torn})
@@ -113,17 +124,21 @@ def stored_root(table: Table, spec: BucketSpec) -> Flow[BucketState]:
     return root
 
 
+def resource_index_keys(context: AdminContext, scope: Scope, suffixes: Sequence[int]) -> list[str]:
+    return [partition(context.namespace, Kind.RESOURCE, scope.resource or "", n) for n in suffixes]
+
+
 def read_retention_days(context: AdminContext) -> Flow[int]:
     items = yield from context.get([usage.retention_key(context.namespace)])
     return int(items[0]["days"]["N"]) if items else usage.DEFAULT_RETENTION_DAYS
 
 
-def _find(context: AdminContext, scope: Scope) -> Flow[_Numbers]:
+def _find(context: AdminContext, scope: Scope, suffixes: Sequence[int]) -> Flow[_Numbers]:
     """By GSI3 for an entity, and GSI2 for a resource. An index may lag a moment."""
     found: _Numbers = {}
     if scope.entity_id is None:
         index = BY_RESOURCE_INDEX
-        index_keys = context.spread_keys(Kind.RESOURCE, scope.resource or "")
+        index_keys = resource_index_keys(context, scope, suffixes)
     else:
         index = BY_ENTITY_INDEX
         index_keys = [partition(context.namespace, Kind.ENTITY, scope.entity_id)]

@@ -11,11 +11,11 @@ from shardgate_core.keys import BucketKey, Item, Kind, item_key, partition
 from shardgate_core.schema import FORMAT_VERSION
 from shardgate_core.state import CREDITS, NO_DELTA, Amounts, BucketState, Rule
 from shardgate_core.table import Table
-from shardgate_core.units import to_json
+from shardgate_core.units import from_nano, to_json
 
 from .._bucket.buckets import Buckets
 from .._model.settings import Settings
-from .._model.validation import from_nano, suggestion
+from .._model.validation import suggestion
 from .._policy.cache import PolicyCache, PolicyLoader
 from .._policy.documents import Scope
 from .._policy.spec import read_policy, spec_for

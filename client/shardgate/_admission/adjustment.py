@@ -9,11 +9,11 @@ import logging
 from shardgate_core.effects import Flow, Signal, Wait, attempt_all, run_all
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Amounts
+from shardgate_core.units import from_nano
 
 from .._bucket.receipts import carve
 from .._bucket.withdrawals import Charge
 from .._model.amounts import less, negated, positive
-from .._model.validation import from_nano
 from .._policy.chain import Demand
 from .._policy.measures import spare
 from .context import Context

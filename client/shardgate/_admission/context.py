@@ -9,6 +9,7 @@ from .early_debit import EarlyDebits
 from .outage.breaker import Breaker
 from .outage.fallback import Fallback
 from .prepay import Prepay
+from .refusal_log import RefusalLog
 from .turns import Turns
 
 
@@ -23,4 +24,5 @@ class Context:
         self.breaker = Breaker(env, settings)
         self.early_debits = EarlyDebits(env, settings, self.policies, self.loader, self.buckets)
         self.prepay = Prepay(env, settings, self.buckets)
+        self.refusals = RefusalLog(env, settings, self.breaker)
         self.fallback = Fallback(env, settings, self.breaker, self.policies, self.buckets)

@@ -1,16 +1,15 @@
 """Every operation of a limiter: as a flow, or where it needs no call, on the caller's thread."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from shardgate_core.effects import Flow, Sleep, Spawn, run_all
+from shardgate_core.effects import Flow, Sleep, Spawn, Start, run_all
 from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
 from shardgate_core.table import Environment, Table
 
 from .._bucket.inspection import status_of
 from .._bucket.withdrawals import Cost
+from .._model.errors import cause_of
 from .._model.settings import Settings
 from .._model.status import Status
 from .._policy.chain import Chain, ChainKey, Link
@@ -23,8 +22,6 @@ from .request import Request
 from .tokens import claims_as_last_seen
 from .turns import OVERLOADED
 from .waiting import WaitingRoom
-
-Start = Callable[[Flow[Any]], None]
 
 
 class Engine:
@@ -108,10 +105,22 @@ class Engine:
             disabled=bool(chain.disabled) or any(each.disabled for each in (own, *others)),
         )
 
+    def record(self, request: Request, error: Exception | None, start: Start) -> None:
+        """On the caller's thread, once it has its answer."""
+        log = self.context.refusals
+        if cause := cause_of(error):
+            log.note(request.chain_key, cause, start, shadow=False)
+        for cause in request.shadowed if error is None else ():
+            log.note(request.chain_key, cause, start, shadow=True)
+        log.check_clock(start)
+
     def drain(self) -> Flow[None]:
-        """Return prepaid tokens, and let writes in flight finish, within one timeout."""
+        """Return prepaid tokens, finish writes and record refusals, within one timeout."""
+        deadline = self.context.buckets.new_deadline()
+        yield from run_all([self._finish_writes(deadline), self.context.refusals.close(deadline)])
+
+    def _finish_writes(self, deadline: float) -> Flow[None]:
         context = self.context
-        deadline = context.buckets.new_deadline()
         while context.env.monotonic() < deadline:
             yield from context.prepay.return_all(deadline)
             if context.buckets.is_idle:

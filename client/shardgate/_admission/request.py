@@ -1,12 +1,13 @@
 """One call to `acquire`, checked. It lives as long as that call."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
 from shardgate_core.effects import Signal
 
 from .._bucket.withdrawals import Cost
+from .._model.errors import Cause
 from .._model.limit import Limit, check_limits
 from .._model.validation import check_amounts, check_entity_id, check_number, check_resource
 from .._policy.chain import ChainKey, Demand
@@ -34,6 +35,10 @@ class Request:
     is_abandoned: bool = False  # by its caller
     ledger: Ledger | None = None  # once it is admitted, in case it is then abandoned
     nudge: Signal[None] | None = None  # ends its present wait
+
+    @property
+    def shadowed(self) -> Sequence[Cause]:
+        return self.ledger.shadowed if self.ledger else ()
 
     @property
     def waits_until(self) -> float:

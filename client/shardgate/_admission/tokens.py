@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardgate_core.effects import Flow
 from shardgate_core.state import Amounts
+from shardgate_core.units import from_nano
 
 from .._bucket import sampling
 from .._bucket.buckets import Buckets
@@ -13,7 +14,6 @@ from .._bucket.reading import Reading, Refusal
 from .._bucket.receipts import Receipt
 from .._bucket.withdrawals import Cost, Debit, Result
 from .._model.errors import RequestTooLarge
-from .._model.validation import from_nano
 from .._policy.chain import Chain, Demand, Link
 
 

@@ -4,10 +4,10 @@ import logging
 
 from shardgate_core.stamps import stamp_versions
 from shardgate_core.state import BucketState, Rule
+from shardgate_core.units import from_nano
 
 from .._model.limit_text import format_amount, format_period
 from .._model.lru import Lru
-from .._model.validation import from_nano
 
 logger = logging.getLogger("shardgate")
 

@@ -6,11 +6,11 @@ from shardgate_core.arithmetic import balance
 from shardgate_core.shards import Family
 from shardgate_core.state import OWN_USE, BucketState, Writer
 from shardgate_core.transitions import first_shard
+from shardgate_core.units import from_nano
 
 from .._model.amounts import sum_amounts
 from .._model.limit import Limit
 from .._model.status import LimitStatus, ShardStatus, Status
-from .._model.validation import from_nano
 from .._policy.spec import BucketSpec
 from .reading import Reading
 

@@ -14,10 +14,11 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.moves import in_one_period
 from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.transitions import project
+from shardgate_core.units import from_nano
 
 from .._model.errors import Cause
 from .._model.status import LimitStatus
-from .._model.validation import from_ms, from_nano
+from .._model.validation import from_ms
 from .estimate import Sample, is_whole_bucket, total_by_share
 from .outlook import Outlook
 

@@ -22,6 +22,14 @@ class Activity:
     shard_count: int
     previous_shard_count: int | None  # None if the earlier reading lacked the bucket
 
+    @property
+    def has_resharded(self) -> bool:
+        return self.previous_shard_count not in (None, self.shard_count)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.per_second or self.has_resharded)
+
 
 def activity_between(before: Sample, after: Sample) -> list[Activity]:
     """Busiest first. Among equals, those that grew or merged come first."""
@@ -37,9 +45,7 @@ def activity_between(before: Sample, after: Sample) -> list[Activity]:
                 (x.available for x in limits if x.can_refuse or len(limits) == 1), default=None
             )
             found.append(Activity(*key, name, total / seconds, available, rates, *counts))
-    return sorted(
-        found, key=lambda x: (-x.per_second, x.previous_shard_count in (None, x.shard_count))
-    )
+    return sorted(found, key=lambda x: (-x.per_second, not x.has_resharded))
 
 
 def _used(name: str, earlier: Status | None, later: Status) -> tuple[float, list[float]]:

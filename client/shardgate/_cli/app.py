@@ -22,7 +22,11 @@ from . import (
     limits,
     output,
     plans,
+    refusals,
     replay,
+    top,
+    usage,
+    why,
 )
 from .options import ExitCode, Options
 
@@ -42,7 +46,8 @@ def _add(panel: str, *commands: Callable[..., None]) -> None:
         app.command(rich_help_panel=panel, epilog=_EPILOG)(command)
 
 
-_add("Look", buckets.status, limits.explain, buckets.top, history.usage, history.audit)
+_add("Look", why.why, refusals.refusals, buckets.status, limits.explain, top.top)
+_add("Look", usage.usage, history.audit)
 _add("Intervene", interventions.disable, interventions.enable, interventions.bypass)
 _add("Intervene", interventions.reset, interventions.top_up)
 _add("Intervene", interventions.grow_shards, interventions.shrink_shards)

@@ -1,24 +1,12 @@
-"""`status` and `top`: buckets as they are now."""
+"""`status`: buckets as they are now."""
 
-import math
-import sys
-import time
-from collections.abc import Sequence
-from datetime import datetime, timedelta
-from typing import Annotated, Final
+from typing import Annotated
 
 import typer
-from rich.live import Live
-from rich.text import Text
-
-from shardgate_core.errors import RateLimiterUnavailable
 
 from .. import Admin, LimitStatus
 from . import output
-from .activity import Activity, Sample, activity_between
-from .options import EntityId, OnlyEntity, OnlyResource, options_of
-
-_TOP_HEADINGS: Final = ["Entity", "Resource", "Name", "Per second", "Available", "Shards", "Spread"]
+from .options import EntityId, options_of
 
 
 def status(
@@ -61,50 +49,8 @@ def _limit_cells(limit: LimitStatus | None) -> output.Row:
         return [None] * 4
     if limit.is_credits:
         return limit.name, limit.balance, None, None
-    resets_in = timedelta(seconds=math.ceil(limit.reset_after_seconds))
+    resets_in = output.duration(limit.reset_after_seconds)
     return limit.name, output.balance(limit), limit.capacity, resets_in
-
-
-def top(
-    context: typer.Context,
-    entity: OnlyEntity = None,
-    resource: OnlyResource = None,
-    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between reads.")] = 2,
-) -> None:
-    """Watch the busiest buckets and their shards. Into a pipe, print one reading."""
-    options, admin = options_of(context), options_of(context).admin
-    resources: Sequence[str | None] = [resource]
-    if entity is None and resource is None:
-        resources = known_resources(admin)
-        if not resources:
-            raise ValueError("no stored limit names a resource: give --entity or --resource")
-
-    def sample() -> Sample:
-        buckets = [bucket for each in resources for bucket in admin.list_buckets(entity, each)]
-        return Sample(time.monotonic(), {(b.entity_id, b.resource): b for b in buckets})
-
-    before = sample()
-    if options.as_json or not sys.stdout.isatty():
-        time.sleep(interval)
-        activity = activity_between(before, sample())
-        options.show(activity, _TOP_HEADINGS, map(_top_row, activity))
-        return
-    terminal = output.console()
-    with Live(Text("Measuring..."), console=terminal, screen=True, auto_refresh=False) as live:
-        live.refresh()
-        while True:
-            time.sleep(interval)
-            try:
-                after = sample()
-            except RateLimiterUnavailable as error:  # an outage is when it is wanted most
-                live.update(Text(output.plain(f"{error}. Trying again."), "red"), refresh=True)
-                continue
-            rows = map(_top_row, activity_between(before, after)[: terminal.height])
-            grid = output.table(_TOP_HEADINGS, rows)
-            watched = output.count(len(after.buckets), "bucket")
-            grid.title = f"{options.table_name}, {datetime.now():%X}: {watched}. Ctrl-C quits."
-            live.update(grid, refresh=True)
-            before = after
 
 
 def known_resources(admin: Admin) -> list[str]:
@@ -112,17 +58,3 @@ def known_resources(admin: Admin) -> list[str]:
     named = [level.resource for level in admin.list_limits()]
     named += [resource for plan in admin.list_plans().values() for resource in plan]
     return sorted({resource for resource in named if resource})
-
-
-def _top_row(x: Activity) -> output.Row:
-    has_changed = x.previous_shard_count not in (None, x.shard_count)
-    shards = f"{x.previous_shard_count} -> {x.shard_count}" if has_changed else x.shard_count
-    return (
-        x.entity_id,
-        x.resource,
-        x.name,
-        round(x.per_second, 1),
-        x.available,
-        Text(str(shards), "bold yellow" if has_changed else "", justify="right"),
-        output.sparkline(x.per_second_by_shard),
-    )

@@ -76,7 +76,7 @@ def explain(context: typer.Context, entity_id: EntityId, resource: Resource) -> 
             x.resource,
             x.limit.name,
             x.limit,
-            _source(x),
+            source_of(x),
             x.bypassed,
         )
         for x in found.limits
@@ -94,7 +94,7 @@ def parse_limits(words: list[str]) -> list[Limit]:
     return [_parse(name, text) for name, text in assignments(words).items()]
 
 
-def _source(found: ExplainedLimit) -> str:
+def source_of(found: ExplainedLimit) -> str:
     if found.plan is None:
         return found.level.replace("system", "defaults")
     return f"plan {found.plan!r}" + " on the resource" * (found.level == "plan_resource")

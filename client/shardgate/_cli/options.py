@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from enum import IntEnum
 from functools import cached_property
 from typing import Annotated, Any
+from zoneinfo import ZoneInfo
 
 import typer
 
 from .. import Admin
+from .._model.periods import check_zone, first_use_seconds
 from . import output
 
 
@@ -24,6 +27,7 @@ EntityId = Annotated[str, typer.Argument(metavar="ENTITY", show_default=False)]
 Resource = Annotated[str, typer.Argument(metavar="RESOURCE", show_default=False)]
 OnlyEntity = Annotated[str | None, typer.Option("--entity", "-e", help="This entity.")]
 OnlyResource = Annotated[str | None, typer.Option("--resource", "-r", help="This resource.")]
+Moment = Annotated[str | None, typer.Option(help="2030-01-31, 2030-01-31T09:00, or 12h or 7d ago.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 
 
@@ -106,3 +110,19 @@ def assignments(words: Iterable[str]) -> dict[str, str]:
             raise ValueError(f"{name!r} is given twice")
         values[name] = value
     return values
+
+
+def moment(option: str, text: str | None, tz: str = "UTC") -> datetime | None:
+    if text is None:
+        return None
+    zone = ZoneInfo(check_zone(tz))
+    try:
+        if seconds := first_use_seconds(text):
+            return datetime.now(UTC) - timedelta(seconds=seconds)
+        at = datetime.fromisoformat(text)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{option} takes a time such as 2030-01-31 or 2030-01-31T09:00, or an age such as "
+            f"30min, 12h or 7d, not {text!r}"
+        ) from None
+    return at if at.tzinfo else at.replace(tzinfo=zone)

@@ -6,8 +6,10 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
+from itertools import chain
+from textwrap import indent
 from typing import Final
 
 from rich import box
@@ -19,6 +21,8 @@ from rich.text import Text
 from .. import LimitStatus
 
 Row = Sequence[object]
+
+OTHERS: Final = Text("(others)", "dim")
 
 _UNWRAPPED_COLUMNS: Final = 10_000
 _BAR_COLUMNS: Final = 14
@@ -62,6 +66,10 @@ def note(text: str, style: str = "") -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=math.ceil(seconds)))
 
 
 def hold(shard_count: int, until: datetime) -> str:
@@ -123,6 +131,17 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=_to_json))
 
 
+def print_json_list(values: Iterable[object]) -> None:
+    """As `print_json`, one value at a time."""
+    opening = "["
+    for value in values:
+        print(
+            opening, indent(json.dumps(value, indent=2, default=_to_json), "  "), sep="\n", end=""
+        )
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
 def print_csv(headings: Sequence[str], rows: Iterable[Row]) -> None:
     def inert(cell: object) -> object:
         if not isinstance(cell, str):
@@ -132,7 +151,7 @@ def print_csv(headings: Sequence[str], rows: Iterable[Row]) -> None:
 
     # Quoted, because some spreadsheets also split at semicolons.
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([inert(cell) for cell in row] for row in [headings, *rows])
+    writer.writerows([inert(cell) for cell in row] for row in chain([headings], rows))
 
 
 def _cell(value: object) -> Text:

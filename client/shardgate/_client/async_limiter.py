@@ -83,7 +83,7 @@ class AsyncRateLimiter(BaseLimiter):
             return await runtime.run_async(flow, self._settings.timeout)
 
     async def close(self) -> None:
-        """Return prepaid tokens, finish writes in flight, and drop idle connections."""
+        """Return prepaid tokens, finish writes in flight, record refusals and drop connections."""
         started = self._in_process.get()
         with self._if_unanswered(raises=False):
             await started.runtime.finish_async(started.close(), self._settings.timeout)
@@ -104,7 +104,7 @@ class AsyncRateLimiter(BaseLimiter):
                 )
             except NoAnswer as error:
                 ledger = started.answer_alone(request, error)
-            self._report(request, None)
+            self._report(started, request, None)
             return AsyncLease(ledger, refund_on_error, self._change_lease)
         except BaseException as error:
             self._end_without_lease(started, request, error)

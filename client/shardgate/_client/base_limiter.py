@@ -80,6 +80,7 @@ class BaseLimiter:
         clock: Callable[[], float] = time.time,
         on_event: Callable[[Event], object] | None = None,
         transport: TransportName | Backend = "auto",
+        record_refusals: bool = True,
     ) -> None:
         if not callable(clock) or not (on_event is None or callable(on_event)):
             raise TypeError("clock and on_event must be functions")
@@ -94,6 +95,7 @@ class BaseLimiter:
             speculative_writes=speculative_writes,
             wcu_per_second=wcu_per_second,
             prepay_seconds=prepay_seconds,
+            record_refusals=record_refusals,
         )
         self._clock = clock
         self._on_event = on_event
@@ -119,14 +121,15 @@ class BaseLimiter:
         if not isinstance(error, ShardgateError):  # the caller was interrupted, or cancelled
             started.abandon(request)
         if isinstance(error, Exception):
-            self._report(request, error)
+            self._report(started, request, error)
 
-    def _report(self, request: Request, error: Exception | None) -> None:
+    def _report(self, started: Started, request: Request, error: Exception | None) -> None:
         """Called in the caller's own thread or task, once the decision is final."""
+        started.engine.record(request, error, started.runtime.start)
         if self._on_event is None and not logger.isEnabledFor(logging.DEBUG):
             return
         cost, cause = request.cost, cause_of(error)
-        shadowed = request.ledger.shadowed if request.ledger and not error else ()
+        shadowed = () if error else request.shadowed
         event = Event(
             entity_id=request.chain_key.entity_id,
             resource=request.chain_key.resources[0],

@@ -5,13 +5,14 @@ from types import TracebackType
 from typing import Self
 
 from shardgate_core.effects import Flow
+from shardgate_core.units import from_nano
 
 from .._admission import adjustment
 from .._admission.engine import Engine
 from .._admission.ledger import Ledger
 from .._model.headers import rate_limit_headers
 from .._model.status import LimitStatus, tightest
-from .._model.validation import MAX_AMOUNT, check_amounts, from_nano, suggestion
+from .._model.validation import MAX_AMOUNT, check_amounts, suggestion
 
 Operation = Callable[[Engine], Flow[None]]
 

@@ -43,7 +43,7 @@ class RateLimiter(BaseLimiter):
                 )
             except NoAnswer as error:
                 ledger = started.answer_alone(request, error)
-            self._report(request, None)
+            self._report(started, request, None)
             return Lease(ledger, refund_on_error, self._change_lease)
         except BaseException as error:
             self._end_without_lease(started, request, error)
@@ -61,7 +61,7 @@ class RateLimiter(BaseLimiter):
             )
 
     def close(self) -> None:
-        """Return prepaid tokens, finish writes in flight, and drop idle connections."""
+        """Return prepaid tokens, finish writes in flight, record refusals and drop connections."""
         started = self._in_process.get()
         with self._if_unanswered(raises=False):
             started.runtime.finish(started.close(), self._settings.timeout)

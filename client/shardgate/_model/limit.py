@@ -1,12 +1,13 @@
 """`Limit`: a rate, a quota or credits."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Final, TypedDict, Unpack, cast
 
 from shardgate_core.state import CREDITS, Rule
-from shardgate_core.units import is_fine
+from shardgate_core.units import from_nano, is_fine
 
 from . import periods
 from .limit_text import format_amount, format_period, parse_limit
@@ -17,7 +18,6 @@ from .validation import (
     check_limit_name,
     check_number,
     from_ms,
-    from_nano,
     to_ms,
     to_nano,
 )
@@ -28,6 +28,7 @@ _SMALLEST_AMOUNT: Final = 1e-9
 _SHORTEST_SECONDS: Final = 0.001
 _MAX_ALERTS: Final = 10
 _LATEST_SOFT_ALERT: Final = 100  # times the amount
+_SHOWN_IF_SET: Final = {"measures", "shadow", "private", "alert_at", "is_credits", "alert_below"}
 
 
 class Traits(TypedDict, total=False):
@@ -80,6 +81,15 @@ class Limit:
         fields["alert_at"] = self._check_alert_at()
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        """The traits and alerts are left out where they are not set."""
+        shown = (
+            f"{each.name}={getattr(self, each.name)!r}"
+            for each in dataclasses.fields(self)
+            if each.name not in _SHOWN_IF_SET or getattr(self, each.name) != each.default
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def _check_rate_or_quota(self) -> dict[str, Any]:
         if self.alert_below is not None:

@@ -23,6 +23,7 @@ class Settings:
     speculative_writes: bool = True
     wcu_per_second: int = DEFAULT_WCU_PER_SECOND
     prepay_seconds: float = 0
+    record_refusals: bool = True
 
     def __post_init__(self) -> None:
         check_namespace(self.namespace)
@@ -37,6 +38,7 @@ class Settings:
         if not isinstance(check_number("wcu_per_second", self.wcu_per_second, least=1), int):
             raise TypeError(f"wcu_per_second must be a whole number, not {self.wcu_per_second!r}")
         check_number("prepay_seconds", self.prepay_seconds, most=60)
+        check_flag("record_refusals", self.record_refusals)
 
     @cached_property
     def budget_seconds(self) -> float:

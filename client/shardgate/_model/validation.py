@@ -89,10 +89,6 @@ def to_nano(amount: float | Decimal) -> int:
     return round(exact.scaleb(9, _EXACT)) or (exact > 0) - (exact < 0)
 
 
-def from_nano(amount: int) -> float:
-    return amount / TOKEN if amount % TOKEN else amount // TOKEN
-
-
 def format_nano(amount: int) -> str:
     return f"{Decimal(amount).scaleb(-9, _EXACT).normalize(_EXACT):f}"
 

@@ -11,6 +11,9 @@ from shardgate_core.keys import BucketKey, Item
 from shardgate_core.state import OWN_USE, BucketState
 from shardgate_core.usage import Totals
 
+from . import alerts
+from .alerts import Alert
+
 _LOW_WCU_FRACTION: Final = 0.25
 
 
@@ -28,6 +31,8 @@ class BucketActivity:
     shards: dict[int, ShardActivity] = field(default_factory=dict)
     snapshots: dict[str, Item] = field(default_factory=dict)  # by sort key
     split_to_count: int = 0
+    alerts: dict[str, Alert] = field(default_factory=dict)  # that an only shard crossed, by id
+    may_alert: bool = False  # as a whole, of several shards
 
 
 class Batch:
@@ -51,6 +56,8 @@ class Batch:
             self._close_hour(position, usage.totals_of(new, days), None)
         if state := new or old:
             _note_change(self._bucket(state.key, position), state.shard, old, new)
+        if new and not new.is_tombstone and any(rule.alerts for rule in new.rules):
+            _note_alerts(self.buckets[new.key], old, new)
 
     def _bucket(self, key: BucketKey, position: int) -> BucketActivity:
         return self.buckets.setdefault(key, BucketActivity(position))
@@ -76,6 +83,16 @@ def _note_change(
         if number == 0 and new.shard_count > old.shard_count:
             bucket.split_to_count = new.shard_count
         _note_use(shard, old, new)
+
+
+def _note_alerts(bucket: BucketActivity, old: BucketState | None, new: BucketState) -> None:
+    if new.shard_count > 1:
+        bucket.may_alert |= alerts.may_cross(old, new)
+        return
+    earlier = alerts.crossed([old]) if old and old.shard_count == 1 else {}
+    for alert_id, alert in alerts.crossed([new]).items():
+        if alert_id not in earlier:
+            bucket.alerts.setdefault(alert_id, alert)
 
 
 def _note_use(shard: ShardActivity, old: BucketState | None, new: BucketState) -> None:

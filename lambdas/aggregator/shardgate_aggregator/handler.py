@@ -24,14 +24,14 @@ from shardgate_core.usage import DEFAULT_RETENTION_DAYS
 
 from .batch import Batch
 from .driver import ATTEMPT_SECONDS, Driver
-from .process import announce_retention, process_bucket
+from .notices import Notices
+from .process import DEFAULT_EVENT_BUS, process_bucket, put
 
 _SERVICE: Final = os.environ.get("POWERTOOLS_SERVICE_NAME", "shardgate-aggregator")
 _METRICS_NAMESPACE: Final = os.environ.get("POWERTOOLS_METRICS_NAMESPACE", "Shardgate")
 _SECONDS_WITHOUT_CONTEXT: Final = 30.0
 
 logger = Logger(service=_SERVICE)
-_announced: set[tuple[str, str, int]] = set()
 
 
 def lambda_handler(event: dict[str, Any], context: LambdaContext | None) -> dict[str, Any]:
@@ -76,8 +76,9 @@ def _process(env: Environment, deadline: float, batch: Batch, counts: Counter[st
     """Work on all buckets at once. Returns the position of the first record of each that failed."""
     driver = _driver(os.environ.get("AWS_ENDPOINT_URL"))
     buckets = batch.buckets
-    flows = [process_bucket(Table(env, deadline), key, bucket) for key, bucket in buckets.items()]
-    failed = []
+    event_bus = os.environ.get("SHARDGATE_EVENT_BUS", DEFAULT_EVENT_BUS)
+    flows = [process_bucket(Table(env, deadline), *pair, event_bus) for pair in buckets.items()]
+    failed = _write_notices(driver, env, deadline, batch)
     for (key, bucket), result in zip(buckets.items(), driver.run_all(flows), strict=True):
         if isinstance(result, DamagedShard):  # its usage is written, and a retry mends nothing
             logger.warning("skipped a record", bucket=key._asdict(), reason=str(result))
@@ -89,13 +90,26 @@ def _process(env: Environment, deadline: float, batch: Batch, counts: Counter[st
             counts.update(result)
             if result["BucketsAtMaxShards"]:
                 logger.warning("a bucket is at its most shards", bucket=key._asdict())
-    for namespace in {key.namespace for key, bucket in buckets.items() if bucket.snapshots}:
-        notice = (env.table_name, namespace, batch.retention_days)
-        if notice not in _announced:
-            flow = announce_retention(Table(env, deadline), namespace, batch.retention_days)
-            if driver.run_all([flow]) == [None]:
-                _announced.add(notice)
     return failed
+
+
+def _write_notices(driver: Driver, env: Environment, deadline: float, batch: Batch) -> list[int]:
+    """Returns the position of the first record of each that failed."""
+    notices = _notices(os.environ.get("AWS_ENDPOINT_URL"), env.table_name)
+    due, failed = notices.due(batch, env.now_ms()), []
+    results = driver.run_all([put(Table(env, deadline), notice.item) for notice in due])
+    for notice, error in zip(due, results, strict=True):
+        if error is None:
+            notices.mark_written(notice)
+        else:
+            logger.error("a notice failed", notice=notice.name, reason=repr(error))
+            failed.append(notice.first_position)
+    return failed
+
+
+@cache
+def _notices(endpoint_url: str | None, table_name: str) -> Notices:
+    return Notices()
 
 
 @cache

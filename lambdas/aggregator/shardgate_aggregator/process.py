@@ -3,22 +3,27 @@
 from collections import Counter
 from functools import reduce
 from operator import or_
+from typing import Final
 
-from shardgate_core import usage
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.keys import BucketKey, Item
 from shardgate_core.state import MAX_SHARD_COUNT
 from shardgate_core.table import Table
 
+from . import alerts
 from .batch import BucketActivity
 from .refill import try_refill_bucket
 from .sharding import grow_early, merge_if_cool, propagate_shard_count
 
+DEFAULT_EVENT_BUS: Final = "default"
 
-def process_bucket(table: Table, key: BucketKey, bucket: BucketActivity) -> Flow[Counter[str]]:
+
+def process_bucket(
+    table: Table, key: BucketKey, bucket: BucketActivity, event_bus: str = DEFAULT_EVENT_BUS
+) -> Flow[Counter[str]]:
     """Returns counts by metric name. Usage goes first: it is the one step that nobody else does."""
     counts = Counter(UsageSnapshots=len(bucket.snapshots))
-    yield from run_all([_put(table, snapshot) for snapshot in bucket.snapshots.values()])
+    yield from run_all([put(table, snapshot) for snapshot in bucket.snapshots.values()])
     activity = list(bucket.shards.values())
     hot = {shard.hottest.shard_count: shard for shard in activity if shard.hottest}
     if hot:
@@ -32,12 +37,12 @@ def process_bucket(table: Table, key: BucketKey, bucket: BucketActivity) -> Flow
     counts["Refills"] = sum((yield from run_all(refills)))
     # While it is busy with no doubling left, or as it gets there.
     counts["BucketsAtMaxShards"] = int(MAX_SHARD_COUNT in (*hot, bucket.split_to_count))
+    crossed = bucket.alerts | (
+        (yield from alerts.read_crossed(table, key)) if bucket.may_alert else {}
+    )
+    counts["Alerts"] = yield from alerts.send(table, key, crossed, event_bus)
     return counts
 
 
-def announce_retention(table: Table, namespace: str, retention_days: int) -> Flow[None]:
-    return _put(table, usage.retention_item(namespace, retention_days))
-
-
-def _put(table: Table, item: Item) -> Flow[None]:
+def put(table: Table, item: Item) -> Flow[None]:
     yield from table.request("PutItem", {"Item": item})

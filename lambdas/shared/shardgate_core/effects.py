@@ -12,6 +12,7 @@ from .keys import Item
 
 T = TypeVar("T")
 Flow = Generator[Any, Any, T]
+Start = Callable[[Flow[Any]], None]  # hands a flow over, from any thread
 
 
 class Call(NamedTuple):
@@ -21,6 +22,7 @@ class Call(NamedTuple):
     params: Item
     timeout_seconds: float  # from when it is sent
     deadline: float = math.inf  # on the monotonic clock, whether it was sent or is still queued
+    is_aside: bool = False  # no request depends on it, so its fate must not bear on any
 
 
 class Sleep(NamedTuple):

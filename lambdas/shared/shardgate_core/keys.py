@@ -29,6 +29,8 @@ class Kind(StrEnum):
     USAGE = "USAGE"
     AUDIT = "AUDIT"
     TOP_UP = "TOPUP"
+    REFUSALS = "REFUSALS"
+    ALERT = "ALERT"
     # Index keys. The last two also key the items that guard administrators' changes.
     RESOURCE = "RESOURCE"
     CATALOG = "CATALOG"
@@ -70,6 +72,11 @@ def parse_partition(key: str) -> tuple[str, Kind, list[str]]:
 
 def spread(text: str) -> int:
     return zlib.crc32(text.encode()) % SPREAD
+
+
+def time_key(time_ms: int) -> str:
+    """The start of a sort key that orders items by time."""
+    return f"{max(0, time_ms):015d}"
 
 
 def item_key(partition_key: str, sort_key: str) -> Item:

@@ -183,7 +183,8 @@ class Scheduler:
         seconds = max(0.0, min(call.timeout_seconds, call.deadline - sent))
 
         def deliver(reply: Reply) -> None:
-            self._on_reply(reply)
+            if not call.is_aside:
+                self._on_reply(reply)
             if task.turn == turn:
                 self._calls_in_flight -= 1
                 self._resume(task, turn, reply)

@@ -8,6 +8,8 @@ FORMAT_ATTRIBUTE: Final = "v"
 # A string set: fields that a later release added, and that a reader must know to use the item.
 ESSENTIAL_ATTRIBUTE: Final = "essential"
 
+ALERT_SOURCE: Final = "shardgate"  # of events in EventBridge
+
 PARTITION_KEY: Final = "PK"
 SORT_KEY: Final = "SK"
 TTL_ATTRIBUTE: Final = "ttl"

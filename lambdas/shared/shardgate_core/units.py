@@ -30,6 +30,10 @@ def divide(amount: int, parts: int, grain: int) -> list[int]:
     return [(each + (at < remainder)) * grain + rest * (at == 0) for at in range(parts)]
 
 
+def from_nano(amount: int) -> float:
+    return amount / TOKEN if amount % TOKEN else amount // TOKEN
+
+
 def to_stored(amount: int) -> str:
     if not amount % THOUSANDTH:
         return str(amount // THOUSANDTH)

@@ -82,8 +82,22 @@ def decode_snapshot(item: Item) -> Totals:
     return Totals(key, series, first_hour, hour, decode_counters(item), days)
 
 
+def catalog_partition(namespace: str) -> str:
+    return partition(namespace, Kind.USAGE)
+
+
+def resource_item(key: BucketKey, now_ms: int, retention_days: int) -> Item:
+    """Says that a resource has usage. It must be written again each day that there is more."""
+    return {
+        **item_key(catalog_partition(key.namespace), f"resource#{key.resource}"),
+        "v": number(FORMAT_VERSION),
+        "resource": string(key.resource),
+        "ttl": number(now_ms // 1000 + (retention_days + 2) * 86_400),
+    }
+
+
 def retention_key(namespace: str) -> Item:
-    return item_key(partition(namespace, Kind.USAGE), "#RETENTION")
+    return item_key(catalog_partition(namespace), "#RETENTION")
 
 
 def retention_item(namespace: str, retention_days: int) -> Item:

@@ -1,0 +1,18 @@
+"""What `Admin.refusals` gives."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True)
+class RefusalRow:
+    """How often one limit refused one entity. None stands for others, too many to keep apart."""
+
+    entity_id: str | None
+    resource: str | None
+    limited_entity_id: str | None  # whose limit it is: the entity's own, or an ancestor's
+    limit_name: str | None
+    shadow: bool  # it would have refused them, and they were admitted
+    count: int
+    first: datetime
+    last: datetime

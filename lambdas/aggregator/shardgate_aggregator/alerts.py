@@ -1,0 +1,126 @@
+"""Alerts: an EventBridge event for each threshold that a whole bucket crosses in a period.
+
+An event is sent and then marked, so it may be repeated but is not lost. Its id is a digest of the
+threshold and the period, and so the same each time.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
+from typing import Final, NamedTuple
+
+from shardgate_core import shards
+from shardgate_core.codec import number
+from shardgate_core.effects import Flow
+from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.keys import BucketKey, Item, Kind, item_key, partition
+from shardgate_core.schema import ALERT_SOURCE, NEWEST_FORMAT
+from shardgate_core.stamps import policy_age
+from shardgate_core.state import BucketState, Rule
+from shardgate_core.table import Table
+from shardgate_core.units import TOKEN, from_nano
+
+_DAY_MS: Final = 86_400_000
+_MARK_LIFE_MS: Final = 30 * _DAY_MS  # past its period, for a late replay
+_CREDITS_MARK_LIFE_MS: Final = 3650 * _DAY_MS
+
+
+class Alert(NamedTuple):
+    rule: Rule
+    threshold: int
+    balance: int
+    at_ms: int
+
+
+def crossed(states: Collection[BucketState]) -> dict[str, Alert]:
+    """By id, the thresholds that a whole bucket's shards are past."""
+    found = {}
+    for name in {rule.name for state in states for rule in state.rules if rule.alerts}:
+        holders = [state for state in states if name in state.limits]
+        # A shard that has yet to meet the latest period or reset has used none of it.
+        newest = max(holders, key=lambda state: (state.term(name), policy_age(state.stamp)))
+        peers = [(s, s.limits[name]) for s in holders if s.term(name) == newest.term(name)]
+        rule = newest.limits[name].rule
+        used = sum(state.share(limit.rule) - limit.tokens for state, limit in peers)
+        fundings = sum(limit.fundings for _, limit in peers)
+        for threshold in rule.alerts:
+            if rule.is_credits:
+                is_past, period = fundings and -used < threshold, (newest.lineage, fundings)
+            else:
+                is_past = used * TOKEN >= threshold * rule.capacity
+                period = str(rule.resets_in(newest.epoch)), rule.until_ms
+            if is_past:
+                facts = json.dumps([*newest.key, name, rule.capacity, threshold, *period])
+                alert = Alert(rule, threshold, rule.capacity - used, newest.anchor_ms)
+                found[hashlib.sha256(facts.encode()).hexdigest()[:32]] = alert
+    return found
+
+
+def may_cross(old: BucketState | None, new: BucketState) -> bool:
+    """Whether a write to one shard of several calls for a look at them all."""
+    return any(
+        (before := old and old.limits.get(rule.name)) is None
+        or before.rule != rule
+        or before.tokens > new.limits[rule.name].tokens
+        for rule in new.rules
+        if rule.alerts
+    )
+
+
+def read_crossed(table: Table, key: BucketKey) -> Flow[dict[str, Alert]]:
+    """Those not yet sent. A transaction can tear a read of several shards, so two must agree."""
+    first = yield from _unsent(
+        table, key, crossed((yield from shards.read_family(table, key)).values())
+    )
+    if not first:
+        return {}
+    second = crossed((yield from shards.read_family(table, key)).values())
+    return {alert_id: second[alert_id] for alert_id in first if alert_id in second}
+
+
+def send(table: Table, key: BucketKey, alerts: Mapping[str, Alert], event_bus: str) -> Flow[int]:
+    """Returns how many had not been sent before."""
+    unsent = yield from _unsent(table, key, alerts)
+    for alert_id, alert in unsent.items():
+        entry = _entry(table.env.table_name, key, alert_id, alert) | {"EventBusName": event_bus}
+        body = (yield from table.call("PutEvents", {"Entries": [entry]})).body
+        if body.get("FailedEntryCount"):
+            raise RateLimiterUnavailable(f"EventBridge did not take an alert: {body['Entries']}")
+        life_ms = _CREDITS_MARK_LIFE_MS if alert.rule.is_credits else _MARK_LIFE_MS
+        expires_ms = max(alert.at_ms, alert.rule.until_ms) + life_ms
+        mark = {"v": number(NEWEST_FORMAT), "ttl": number(expires_ms // 1000)}
+        yield from table.request("PutItem", {"Item": _mark_key(key, alert_id) | mark})
+    return len(unsent)
+
+
+def _unsent(table: Table, key: BucketKey, alerts: Mapping[str, Alert]) -> Flow[dict[str, Alert]]:
+    marks = yield from table.get([_mark_key(key, alert_id) for alert_id in alerts])
+    sent = {mark["SK"]["S"] for mark in marks}
+    return {alert_id: alert for alert_id, alert in alerts.items() if alert_id not in sent}
+
+
+def _mark_key(key: BucketKey, alert_id: str) -> Item:
+    return item_key(partition(key.namespace, Kind.ALERT, key.entity_id, key.resource), alert_id)
+
+
+def _entry(table_name: str, key: BucketKey, alert_id: str, alert: Alert) -> Item:
+    rule = alert.rule
+    detail: Item = {
+        "id": alert_id,
+        "table": table_name,
+        **key._asdict(),
+        "limit_name": rule.limit_name,
+        "threshold": from_nano(alert.threshold),
+        "balance": from_nano(alert.balance),
+        "shadow": rule.shadow,
+        "at": _iso(alert.at_ms),
+    }
+    if not rule.is_credits:
+        detail |= {"amount": from_nano(rule.capacity), "period_end": _iso(rule.until_ms)}
+    kind = "Credits Low" if rule.is_credits else "Quota Threshold Crossed"
+    return {"Source": ALERT_SOURCE, "DetailType": kind, "Detail": json.dumps(detail)}
+
+
+def _iso(time_ms: int) -> str:
+    return datetime.fromtimestamp(time_ms / 1000, UTC).isoformat()

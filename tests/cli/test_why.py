@@ -1,0 +1,89 @@
+"""Finding out who is refused, and why."""
+
+import pytest
+
+from shardgate import Limit
+
+
+@pytest.fixture
+def w(shardgate, single):
+    """A key whose organisation is spent, and whose trial limit would have refused it sooner."""
+    admin = single.admin
+    admin.create_entity("org")
+    admin.create_entity("key", parent_id="org", cascade=True)
+    admin.set_plan("pro", [Limit.quota("n", 3, reset="30d")], "*")
+    admin.assign_plan("org", "pro")
+    trial = Limit.quota("trial", 1, reset="30d", measures="n", shadow=True)
+    admin.set_limits([Limit.quota("n", 100, reset="30d"), trial], "key", "r")
+    admin.set_limits([Limit.per_day("n", 1)], "stranger")
+    admin.set_limits([Limit.per_day("n", 1)], resource="unused")
+    assert single.admitted(8, {"n": 1}, "key") == 3
+    assert single.admitted(2, {"n": 1}, "stranger") == 1
+    single.limiter.close()
+    return single
+
+
+@pytest.mark.parametrize("line", ["why key", "why key r"])
+def test_why_marks_the_level_that_refuses_and_lists_only_what_bears_on_it(shardgate, w, line):
+    answer = shardgate(f"{line} --json").json
+    assert sorted(
+        (x["entity_id"], x["name"], x["balance"], x["refuses"], x["refused"])
+        for x in answer["balances"]
+    ) == [("key", "n", 97, False, 0), ("key", "trial", 0, False, 2), ("org", "n", 0, True, 5)]
+    assert [(x["action"], x["entity_id"]) for x in answer["changes"]] == [
+        ("set_limits", "key"),
+        ("assign_plan", "org"),
+        ("set_plan", None),
+        ("create_entity", "key"),
+        ("create_entity", "org"),
+    ]
+    screen = shardgate(line).out
+    assert screen.startswith("Refused now: 'n' of 'org' on '*' is empty, and is full in ")
+    [marked] = [row for row in screen.splitlines() if row.strip().startswith("refuses")]
+    assert "plan pro" in marked.replace("'", "")
+    assert "stranger" not in screen
+    assert len(screen.splitlines()) <= 30
+
+
+def test_why_says_when_nothing_refuses_or_the_id_is_unknown(shardgate, w):
+    assert "Never seen 'kye'" in shardgate("why kye r").out
+    w.admin.create_entity("new")
+    assert shardgate("why new r").out.startswith("No stored limit is refusing 'new'")
+    w.admin.top_up("org", "*", {"n": 2})
+    assert shardgate("why key").out.startswith("Refused lately: 'n' of 'org' on '*'")
+
+
+def test_why_names_a_kill_switch_a_zero_limit_and_spent_credits(shardgate, w):
+    w.admin.create_entity("child", parent_id="org")
+    w.admin.disable("org")
+    assert "A kill switch refuses 'child'" in shardgate("why child r").out
+    w.admin.set_limits([Limit.per_day("none", 0), Limit.credits("usd")], "free")
+    balances = shardgate("why free r --json").json["balances"]
+    assert [(x["name"], x["refuses"]) for x in balances] == [("none", True), ("usd", True)]
+
+
+@pytest.mark.parametrize("line", ["refusals", "top --refused"])
+def test_refusals_are_ranked_with_shadow_ones_apart(shardgate, w, line):
+    rows = shardgate(f"{line} --json").json
+    assert [(x["entity_id"], x["limited_entity_id"], x["count"], x["shadow"]) for x in rows] == [
+        ("key", "org", 5, False),
+        ("stranger", "stranger", 1, False),
+        ("key", "key", 2, True),
+    ]
+    real, shadow = shardgate(line).out.split("a shadow limit would have refused")
+    assert "trial" in shadow and "trial" not in real
+    assert len(shardgate(f"{line} -e org --json").json) == 1
+    assert "No refusals are recorded" in shardgate(f"{line} -r unused").err
+
+
+def test_refusals_says_when_it_shows_only_some(shardgate, w):
+    result = shardgate("refusals --limit 1")
+    assert "stranger" not in result.out and "raise --limit" in result.err
+
+
+def test_an_id_cannot_write_to_the_terminal(shardgate, w):
+    entity = "[red]\x1b[2J"
+    w.admitted(2, {"n": 1}, entity, "unused")
+    w.limiter.close()
+    for screen in (shardgate("refusals").out, shardgate("why", entity).out):
+        assert r"[red]\x1b[2J" in screen and "\x1b" not in screen
