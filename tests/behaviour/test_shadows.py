@@ -137,6 +137,24 @@ def test_making_it_hard_brings_no_debt_and_no_token_twice(single, shard_count):
     assert w.balance("trial") <= 10
 
 
+@pytest.mark.parametrize("is_inline", [False, True])
+@pytest.mark.parametrize("shard_count", [1, 4])
+def test_a_rate_in_debt_that_is_made_hard_accrues_from_then(box, shard_count, is_inline):
+    admin, limiter = box.admin(), box.limiter(config_cache_ttl=0)
+
+    def options_for(limit):
+        admin.set_limits([Limit.per_day("other", 1)] if is_inline else [limit])
+        return {"limits": [limit]} if is_inline else {}
+
+    options = options_for(Limit.per_minute("n", 60, shadow=True))
+    admin.grow_shards("e", "r", shard_count)
+    limiter.acquire("e", "r", ONE, **options).settle({"n": 6000})
+    options = options_for(Limit.per_minute("n", 60))
+    box.advance(refusal(limiter, {"n": 8}, **options).retry_after_seconds)
+    assert limiter.acquire("e", "r", {"n": 8}, **options)
+    refusal(limiter, {"n": 30}, **options)
+
+
 def test_a_zero_shadow_flags_every_request_and_an_ancestor_s_is_named(single):
     w, events = single, []
     w.admin.create_entity("org")

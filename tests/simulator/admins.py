@@ -27,16 +27,18 @@ from tests.simulator.oracle.hierarchy import Place
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.process import Process
 from tests.simulator.scenario import (
+    CREDITS,
+    CREDITS_SCALE,
     INLINE,
     KEY,
     LONER,
     NAMESPACE,
-    ON_THE_PLAN,
+    ON_A_PLAN,
     ORG,
     OTHER_KEY,
     OTHER_RESOURCE,
     PARENTS,
-    PLAN,
+    PLANS,
     RESOURCE,
     SPINE,
     TEAM,
@@ -68,7 +70,7 @@ class Operator(Process):
     def set_up(self):
         def flow():
             limits = self._scenario.limits
-            yield from self._set(Scope(), limits[:1])
+            yield from self._set(Scope(), limits[:1] + (CREDITS,) * self._scenario.has_credits)
             for resource in (RESOURCE, OTHER_RESOURCE):
                 yield from self._set(Scope(None, resource), limits[1:])
             for entity_id in (ORG, *PARENTS):
@@ -80,9 +82,12 @@ class Operator(Process):
                     yield from self._place("create", entity_id, Place(None, True))
             yield from self._set(Scope(ORG), [scaled(limit, 1.5) for limit in limits])
             if "set_plan" in self._scenario.admin_actions:
-                yield from self._set_plan(Scope())
-                for entity_id in ON_THE_PLAN:
-                    yield from plans.assign(self._context, entity_id, PLAN)
+                for plan in PLANS:
+                    yield from self._set_plan(Scope(), plan)
+                for entity_id in ON_A_PLAN:
+                    yield from plans.assign(self._context, entity_id, PLANS[0])
+            for entity_id in (ORG, *self._scenario.entities) * self._scenario.has_credits:
+                yield from self._fund(Scope(entity_id, RESOURCE))
             if self._scenario.spanning:
                 yield from self._set(Scope(ORG, ALL_RESOURCES), [scaled(limits[-1], 2)])
             if (count := self._scenario.first_shard_count) > 1:
@@ -199,9 +204,12 @@ class Operator(Process):
         }
         return self._set(Scope(None, scope.resource), by_name.values())
 
-    def _set_plan(self, scope):
+    def _set_plan(self, scope, plan=None):
         edit = stored_limits.setting(self._draw_limits(), merge=False)
-        return plans.set_level(self._context, PLAN, None, edit)
+        return plans.set_level(self._context, plan or self.rng.choice(PLANS), None, edit)
+
+    def _assign_plan(self, scope):
+        return plans.assign(self._context, scope.entity_id, self.rng.choice([*PLANS, None]))
 
     def _override(self, scope):
         return self._set(self.rng.choice([scope, Scope(scope.entity_id)]), self._draw_limits())
@@ -213,8 +221,14 @@ class Operator(Process):
 
     def _top_up(self, scope):
         limit = self.rng.choice(self._scenario.limits)
-        amount = limit.amount * TOKEN * self.rng.uniform(0.1, 1.2)
-        amounts = {limit.name: self._scenario.rounded(amount)}
+        return self._add(scope, limit.name, limit.amount * self.rng.uniform(0.1, 1.2))
+
+    def _fund(self, scope):
+        """Or take some back."""
+        return self._add(scope, CREDITS.name, CREDITS_SCALE * self.rng.uniform(-0.4, 1.5))
+
+    def _add(self, scope, name, tokens):
+        amounts = {name: self._scenario.rounded(tokens * TOKEN)}
         key = BucketKey(NAMESPACE, *scope)
         try:
             yield from top_ups.top_up(self._context, key, amounts, self._context.env.new_id())

@@ -8,7 +8,7 @@ from shardgate._admission import adjustment
 from shardgate._admission.engine import Engine
 from shardgate._admission.request import make_chain_key, make_request
 from shardgate._model.amounts import less
-from shardgate._model.errors import RateLimitExceeded
+from shardgate._model.errors import OutOfCredits, RateLimitExceeded
 from shardgate._model.settings import Settings
 from shardgate._runtime.connection import Connection
 from shardgate_core.errors import RateLimiterUnavailable
@@ -16,7 +16,14 @@ from shardgate_core.state import Writer
 from shardgate_core.table import Environment
 from tests.simulator.oracle.calls import Claim
 from tests.simulator.process import Process
-from tests.simulator.scenario import INLINE, LOCAL_FRACTION, OTHER_RESOURCE, RESOURCE
+from tests.simulator.scenario import (
+    CREDITS,
+    CREDITS_SCALE,
+    INLINE,
+    LOCAL_FRACTION,
+    OTHER_RESOURCE,
+    RESOURCE,
+)
 from tests.simulator.units import TOKEN
 
 
@@ -72,11 +79,12 @@ class Client(Process):
         rng, scenario = self.rng, self._world.scenario
         fraction = scenario.request_fraction if rng.random() < 0.97 else rng.choice([0.3, 0.7])
         limits = [limit for limit in scenario.limits if rng.random() < 0.9] or scenario.limits
+        sizes = {limit.name: limit.burst or limit.amount for limit in limits}
+        if scenario.has_credits and rng.random() < 0.9:
+            sizes[CREDITS.name] = CREDITS_SCALE
         return {
-            limit.name: scenario.rounded(
-                (limit.burst or limit.amount) * TOKEN * fraction * rng.uniform(0.5, 1.5)
-            )
-            for limit in limits
+            name: scenario.rounded(size * TOKEN * fraction * rng.uniform(0.5, 1.5))
+            for name, size in sizes.items()
         }
 
     def _claim(self, entity_id, demand, **fields):
@@ -135,6 +143,8 @@ class Client(Process):
                 if result.retry_after_seconds < 100 and rng.random() < 0.1:
                     retry = partial(self._acquire, entity_id, demand, retry_of=claim)
                     self._later(result.retry_after_seconds, retry)
+            elif isinstance(result, OutOfCredits):
+                self._oracle.on_out_of_credits(claim)
             elif not isinstance(result, Exception):
                 self._oracle.on_grant(claim, result)
                 self._plan_follow_up(claim, result)

@@ -5,10 +5,11 @@ from unittest.mock import patch
 from shardgate._admin import family, policies, shard_items
 from shardgate._admission.outage.local import LocalBuckets
 from shardgate._admission.outage.unmetered import UnmeteredUse
-from shardgate._bucket import refund
+from shardgate._bucket import refund, shadows
 from shardgate._bucket.batch import Batch
 from shardgate._policy.cache import PolicyLoader
-from shardgate_core import merging, moves, shards, stamps, transitions, writes
+from shardgate._policy.spec import Policy
+from shardgate_core import codec, merging, moves, shards, stamps, transitions, writes
 from shardgate_core.effects import Sleep
 from shardgate_core.errors import DamagedShard
 from shardgate_core.state import BucketState
@@ -158,6 +159,19 @@ def _with_terms_by_family():
     return patch.object(BucketState, "term", lambda s, name: (s.family, *term(s, name)[1:]))
 
 
+def _with_credits_that_expire():
+    return patch.object(codec, "expiry_ms", lambda state: state.used_ms + 86_400_000)
+
+
+def _without_dormant_credits():
+    dormant = transitions._dormant
+
+    def unless_credits(state, old, *arguments):
+        return None if old.rule.is_credits else dormant(state, old, *arguments)
+
+    return patch.object(transitions, "_dormant", unless_credits)
+
+
 REMOVALS = {
     "generation": _without_generation_pin,
     "incarnation": _without("_pin_incarnation"),
@@ -179,6 +193,10 @@ REMOVALS = {
     "lost-shard-named": _without_naming_lost_shards,
     "reset-mends": _without_mending,
     "plan-version": lambda: patch.object(stamps, "_plan_of", return_value=("", 0)),
+    "credits-never-expire": _with_credits_that_expire,
+    "credits-kept-unused": _without_dormant_credits,
+    "spared-only-if-short": lambda: patch.object(shadows, "_is_short", return_value=True),
+    "spared-if-short": lambda: patch.object(Policy, "enforced", lambda policy, amounts: amounts),
     "merge-pin": _without("_pin_last_write"),
     "tombstones": _without_tombstones,
     "live-family": _without_checking_the_family,

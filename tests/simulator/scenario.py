@@ -21,7 +21,9 @@ PARENTS = {TEAM: ORG, KEY: TEAM, OTHER_KEY: ORG}  # at first
 # What administrators race over: a line that has room for one more, and entities to put anywhere.
 SPINE = tuple(f"spine-{n}" for n in range(7))
 UNITS = tuple(f"unit-{n}" for n in range(4))
-PLAN, ON_THE_PLAN = "pro", (LONER, KEY, ORG)  # in the worlds that change it
+PLANS, ON_A_PLAN = ("pro", "free"), (LONER, KEY, ORG)  # in the worlds that change them
+CREDITS = Limit.credits("usd")  # in the worlds that fund them
+CREDITS_SCALE = 100  # what requests and top-ups are fractions of
 ADMIN_ACTIONS = (
     *("set_limits", "override", "reset", "top_up", "grow", "shrink"),
     *("delete", "disable", "bypass"),
@@ -74,7 +76,15 @@ class Scenario:
 
     @property
     def uses_format_2(self):
-        return self.grain != GRAIN
+        return self.grain != GRAIN or self.has_credits or self.has_shadows
+
+    @property
+    def has_credits(self):
+        return "fund" in self.admin_actions
+
+    @property
+    def has_shadows(self):
+        return any(limit.shadow for limit in self.limits)
 
     def rounded(self, amount):
         return round(amount / self.grain) * self.grain
@@ -199,6 +209,7 @@ FOCUSES = {
         "admin_actions": (
             "set_plan",
             "set_plan",
+            "assign_plan",
             "override",
             "set_limits",
             "reset",
@@ -207,6 +218,39 @@ FOCUSES = {
         ),
         "admin_rate": 0.06,
         "entities": (LONER, KEY, OTHER_KEY),
+    },
+    "credits": {  # beside a rate, through all that may make or lose some
+        "admin_actions": ("fund",) * 5 + ("reset", "grow", "shrink", "override", "delete"),
+        "admin_rate": 0.1,
+        "entities": (LONER, OTHER_KEY),
+        "gaps_seconds": (1, 6, 9 * 86_400),
+        "limits": (Limit.per("rpm", 64, 2),),
+        "load": 1,
+    },
+    "bypassed credits": {  # that leave the policy and return
+        "admin_actions": ("fund", "fund", "fund", "bypass", "reset", "grow", "shrink"),
+        "admin_rate": 0.1,
+        "config_cache_ttl": 0.5,
+        "limits": (_SHORT_QUOTA,),
+        "load": 1,
+    },
+    "shadows": {  # a rate and a quota that would refuse well before the hard limit does
+        "admin_actions": ("override", "reset", "top_up", "grow", "shrink"),
+        "admin_rate": 0.01,
+        "limits": (
+            Limit.per("rpm", 64, 2),
+            Limit.per("tpm", 1000, 10, shadow=True),
+            Limit.quota("spend", 1000, reset="20s", shadow=True),
+        ),
+    },
+    "hardening shadows": {  # that may be in debt, and change their kind too
+        "admin_actions": ("change_kind",) * 6 + ("top_up", "grow"),
+        "admin_rate": 0.06,
+        "config_cache_ttl": 0.5,
+        "follow_ups": FOLLOW_UPS,
+        "limits": (Limit.per("rpm", 64, 20, shadow=True),),
+        "load": 4,
+        "request_fraction": 0.05,
     },
     "merges": {  # by hand, amid debits, refunds and creates that are still on their way
         "admin_actions": ("grow", "shrink", "grow", "shrink", "grow", "shrink", "set_limits"),
@@ -290,11 +334,12 @@ def _draw_freely(rng):
 
 
 def draw_kind(rng, limit, quota_reset):
-    """The limit as a rate or a quota, soft or hard, of about its size."""
+    """The limit as a rate or a quota, soft or hard, of about its size. A shadow may stay one."""
     amount, soft = limit.amount * rng.choice([0.6, 1, 1, 2]), rng.random() < 0.35
+    traits = {"soft": soft, "shadow": limit.shadow and not soft and rng.random() < 0.5}
     if rng.random() < 0.5:
-        return Limit.quota(limit.name, amount, reset=limit.reset or quota_reset, soft=soft)
-    return Limit.per(limit.name, amount, limit.period_seconds or 20, soft=soft)
+        return Limit.quota(limit.name, amount, reset=limit.reset or quota_reset, **traits)
+    return Limit.per(limit.name, amount, limit.period_seconds or 20, **traits)
 
 
 def _draw_limit(rng, name, soft):

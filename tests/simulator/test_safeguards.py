@@ -34,6 +34,10 @@ CAUGHT_BY = {
     "lost-shard-named": ("lost shards", "needless timeout"),
     "reset-mends": ("lost shards", "error"),
     "plan-version": ("plans", "stale policy"),
+    "credits-never-expire": ("credits", "lost tokens"),
+    "credits-kept-unused": ("bypassed credits", "lost tokens"),
+    "spared-only-if-short": ("shadows", "needless refusal"),
+    "spared-if-short": ("shadows", "needless refusal"),
     "merge-pin": ("merges", "usage"),
     "tombstones": ("merges", "over-admission"),
     "live-family": ("merges", "over-admission"),
@@ -62,6 +66,9 @@ OVERRIDES = {
     _RACES: _CALM | {"operations": 40, "admin_rate": 0.3},
     "changing kinds": _CALM | {"operations": 120, "first_shard_count": 2, "admin_rate": 0.1},
     "plans": _CALM | {"operations": 100, "admin_actions": ("set_plan",), "config_cache_ttl": 10},
+    "credits": _CALM | {"operations": 80, "first_shard_count": 1, "admin_actions": ("fund",)},
+    "bypassed credits": _CALM | {"operations": 80},
+    "shadows": _CALM | {"operations": 80, "first_shard_count": 1, "request_fraction": 0.1},
     "lost shards": _CALM | {"operations": 80},
 }
 OVERRIDES["merges"] = _CALM | {
@@ -83,6 +90,8 @@ _STALE_CLIENTS = {
     "load": 1,
 }
 NEEDED_BY = {
+    "debts-pooled": {"admin_actions": ("change_kind",), "follow_ups": ("adjust_into_debt",)},
+    "merge-pin": _LATE_CREATES | {"follow_up_rate": 1},
     "tombstones": _LATE_CREATES,
     "live-family": _LATE_CREATES,
     "newest-policy": _STALE_CLIENTS,

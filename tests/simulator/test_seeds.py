@@ -16,6 +16,7 @@ OPERATIONS = {
     "prepaid crowd": 1500,
     "racing administrators": 60,
     "changing kinds": 120,
+    "hardening shadows": 120,
 }
 
 
@@ -29,6 +30,15 @@ def passes(seed, **overrides):
 def test_what_is_admitted_under_overload_is_judged(mode):
     seeds = islice(seeds_with(f"overload: {mode}"), 3)
     assert sum(simulate(seed).counts["unmetered grants judged"] for seed in seeds) > 10
+
+
+@pytest.mark.parametrize(
+    ("focus", "judged"),
+    [("credits", "refusals for credits judged"), ("shadows", "shadow refusals judged")],
+)
+def test_refusals_by_credits_and_shadows_are_judged(focus, judged):
+    calm = {"first_shard_count": 1, "on_unavailable": "block", "request_fraction": 0.1}
+    assert simulate(next(seeds_with(focus)), operations=80, **calm).counts[judged] > 0
 
 
 @pytest.mark.parametrize("focus", FOCUSES)

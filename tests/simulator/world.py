@@ -6,6 +6,7 @@ import logging
 import random
 import zlib
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -19,6 +20,7 @@ from tests.simulator.oracle.oracle import Oracle
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.rivals import Rivals
 from tests.simulator.scenario import GUESTS, LONER, REPLICA_LAG_MS, draw_scenario
+from tests.simulator.spared import noting_spared
 from tests.simulator.store import Store, decoding_once, key_of
 from tests.simulator.stream import StreamShard
 from tests.simulator.timeline import Timeline
@@ -34,7 +36,11 @@ def simulate(seed, *, trace=None, short_cut=True, **overrides):
     logger = logging.getLogger("shardgate")
     logger.addFilter(world.on_log_record)
     try:
-        with decoding_once(), patch.object(demand, "COOLING_MS", scenario.cooling_seconds * 1000):
+        with (
+            decoding_once(),
+            noting_spared(world.oracle.spared) if scenario.has_shadows else nullcontext(),
+            patch.object(demand, "COOLING_MS", scenario.cooling_seconds * 1000),
+        ):
             world.run()
     except Violation as violation:
         changes = "".join(f' --set "{name}={value!r}"' for name, value in overrides.items())

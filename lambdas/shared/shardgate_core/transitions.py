@@ -72,8 +72,11 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
             # After a spell as a rate its period may be the same, but its debits are not.
             since = old.quota_since if old and old.rule.is_quota else policy_age(sizing.stamp)
             limits[rule.name] = limits[rule.name]._replace(carry=since)
-        if old and old.rule.shadow and not (rule.shadow or rule.soft):
-            limits[rule.name] = _forgiven(limits[rule.name], sizing)
+            if old and _is_hardened(old.rule, rule) and limits[rule.name].tokens < 0:
+                # It takes back no earlier debit, which would return what has just been forgiven.
+                limits[rule.name] = limits[rule.name]._replace(
+                    tokens=0, carry=policy_age(sizing.stamp)
+                )
     for name, old in state.limits.items():
         if name not in limits and (kept := _dormant(state, old, at_ms, afresh)):
             limits[name] = kept
@@ -135,15 +138,9 @@ def leave_room(
     return after._replace(limits=limits)
 
 
-def _forgiven(limit: LimitState, sizing: Sizing) -> LimitState:
-    """A shadow limit that is made hard starts from no less than nothing.
-
-    That never lifts it above its share. A quota takes back no earlier debit, which would return
-    what has just been forgiven.
-    """
-    if limit.tokens >= 0:
-        return limit
-    return limit._replace(tokens=0, carry=policy_age(sizing.stamp) if limit.rule.is_quota else 0)
+def _is_hardened(old: Rule, rule: Rule) -> bool:
+    """A shadow limit that is made hard loses its debt. That cannot lift it above its share."""
+    return old.shadow and not (rule.shadow or rule.soft)
 
 
 def _dormant(state: BucketState, old: LimitState, at_ms: int, afresh: bool) -> LimitState | None:
@@ -224,8 +221,13 @@ def _as_quota(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> Li
 def _as_rate(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> LimitState:
     """Lowering a rate clamps the balance. Raising it mints nothing."""
     since_ms = at_ms if old.rule.inline else rule.since_ms
+    is_hardened = _is_hardened(old.rule, rule)
+    if is_hardened and (old.rule.inline or rule.inline):
+        since_ms = 0  # if a debt always ended just now, a shard that nobody writes would stay empty
     since_ms = max(state.anchor_ms, min(since_ms, at_ms))
     before = _accrued(state, old, since_ms)
+    if is_hardened and before.tokens < 0:
+        before = LimitState(old.rule, 0)
     share = state.share(rule)
     scale = units_per_nanotoken(state, rule)
     units = before.tokens * scale

@@ -10,6 +10,7 @@ from tests.simulator.oracle.ceiling import RateCeiling
 from tests.simulator.oracle.floor import RateFloor
 from tests.simulator.oracle.kinds import ChangingLimit
 from tests.simulator.oracle.merge import check_merge
+from tests.simulator.oracle.policy import is_behind
 from tests.simulator.oracle.quota import QuotaLedger
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.units import GRAIN
@@ -88,6 +89,8 @@ class BucketModel:
         if "change_kind" in self._scenario.admin_actions:
             self._follow_kinds(write, shard.versions)
         for name, limit in new.limits.items():
+            if limit.rule.is_credits:
+                continue
             self._check_refund(write, name)
             if not (limit.rule.soft or history.has_changed_kind(bucket, name)):
                 self._follow(write, shard, name, enforced.get(name), oldest_versions)
@@ -136,13 +139,17 @@ class BucketModel:
             )
         self._changing = {name: c.merged(heirs, versions) for name, c in self._changing.items()}
 
-    def may_refuse(self, amounts, asked, at_ms):
-        """Whether images taken since `asked.images_since_ms` can show it short at `at_ms`."""
+    def may_refuse(self, amounts, asked, at_ms, shadow=False):
+        """Whether images taken since `asked.images_since_ms` can show it short at `at_ms`.
+
+        That is of its hard limits, or else of its shadow ones.
+        """
         earlier = [model for ms, model in self._before_merges if ms >= asked.images_since_ms]
         models = self, *earlier
-        return not self.is_followed or any(m._may_refuse(amounts, asked, at_ms) for m in models)
+        question = amounts, asked, at_ms, shadow
+        return not self.is_followed or any(model._may_refuse(*question) for model in models)
 
-    def _may_refuse(self, amounts, asked, at_ms):
+    def _may_refuse(self, amounts, asked, at_ms, shadow):
         versions = self._history.versions_at(self._bucket, asked.policy_since_ms)
         epoch = self._history.levels(self._bucket, versions)[-1].resets
         is_sharded = len(self._shards) > 1
@@ -153,7 +160,7 @@ class BucketModel:
         short_shards = set()
         for name, amount in amounts.items():
             specs = self._history.specs_since(self._bucket, versions, name)
-            specs = [spec for spec in specs if not spec.soft]
+            specs = [spec for spec in specs if not spec.soft and spec.shadow == shadow]
             if not specs:
                 continue
             capacity = min(shape.capacity for spec in specs for shape in spec.shapes)
@@ -206,7 +213,7 @@ class BucketModel:
         )
 
     def _check_policy_order(self, shard, versions):
-        if any(map(int.__lt__, versions, shard.versions)):
+        if is_behind(versions, shard.versions):
             raise Violation("stale policy", f"a shard of {self._bucket} went back to {versions}")
 
     def _check_refund(self, write, name):

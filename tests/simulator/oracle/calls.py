@@ -5,12 +5,17 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from shardgate._admission.request import CallerLeft
-from shardgate._model.errors import RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from shardgate._model.errors import (
+    OutOfCredits,
+    RateLimitExceeded,
+    RequestTooLarge,
+    ResourceDisabled,
+)
 from shardgate_core.errors import DamagedShard, RateLimiterUnavailable
 from tests.simulator.oracle.policy import versions_of
 from tests.simulator.oracle.unmetered import UnmeteredChecks
 from tests.simulator.oracle.violation import Violation
-from tests.simulator.scenario import REPLICA_LAG_MS, RESOURCE
+from tests.simulator.scenario import CREDITS, REPLICA_LAG_MS, RESOURCE
 
 # No contention takes this many calls, one after another. Only reading a lost shard for ever does.
 _MOST_CALLS_IN_A_ROW = 50
@@ -29,6 +34,7 @@ class Claim:
     lease: "Claim | None" = None  # the acquire that it adjusts
     ended_ms: float = math.inf
     held: dict = field(default_factory=dict)  # once granted: by bucket and limit name
+    spared: frozenset = frozenset()  # the shadow limits that would have refused it, likewise
     forced: dict = field(default_factory=dict)  # of an adjustment, likewise
     refunded: dict = field(default_factory=dict)
     request: object = None  # of an acquire
@@ -48,11 +54,12 @@ class Claim:
 
 
 class CallChecks:
-    def __init__(self, scenario, history, hierarchy, models, damage, counts):
+    def __init__(self, scenario, history, hierarchy, models, credits, damage, counts):
         self._scenario = scenario
         self._history = history
         self._hierarchy = hierarchy
         self._models = models
+        self._credits = credits
         self._damage = damage
         self._counts = counts
         self.deleted_ms = defaultdict(lambda: -math.inf)  # by bucket
@@ -119,7 +126,11 @@ class CallChecks:
             for chain in self._chains(claim, claim.demand)
         ):
             raise Violation("wrong chain", f"{claim.entity_id} was charged to {buckets}")
-        claim.held = _flat(self._possible(claim, claim.demand), buckets)
+        possible = self._possible(claim, claim.demand)
+        claim.spared = frozenset((cause[:2], cause.limit_name) for cause in ledger.shadowed)
+        for bucket, name in sorted(claim.spared):
+            self._check_shadowed(claim, bucket, {name: possible[bucket][name]})
+        claim.held = _flat(possible, buckets, claim.spared)
         for (bucket, name), amount in claim.held.items():
             key = claim.process, bucket, name
             self._held[key] += amount
@@ -130,9 +141,7 @@ class CallChecks:
 
     def on_refusal(self, claim, retry_after_ms):
         possible = self._possible(claim, claim.demand)
-        if any(self.deleted_ms[bucket] >= claim.policy_since_ms for bucket in possible):
-            return
-        if claim.process in self._have_degraded:
+        if not self._can_judge(claim, possible):
             return
         self._counts["refusals judged"] += 1
         # Short until the last millisecond, which makes both the refusal and its length needful.
@@ -155,11 +164,23 @@ class CallChecks:
                 f"{claim.entity_id} must wait {retry_after_ms:.0f} ms more for {claim.demand}",
             )
 
+    def on_out_of_credits(self, claim):
+        possible = self._possible(claim, claim.demand)
+        if not self._can_judge(claim, possible):
+            return
+        self._counts["refusals for credits judged"] += 1
+        if not any(
+            self._credits.may_be_short(bucket, amounts[CREDITS.name], claim.images_since_ms)
+            for bucket, amounts in possible.items()
+            if CREDITS.name in amounts
+        ):
+            raise Violation("needless refusal", f"{claim.entity_id} has credits for {claim.demand}")
+
     def before_adjustment(self, claim):
         lease = claim.lease
         self._unmetered.on_adjustment(claim)
         possible = self._possible(lease, claim.demand)
-        claim.held = _flat(possible, {bucket for bucket, _ in lease.held})
+        claim.held = _flat(possible, {bucket for bucket, _ in lease.held}, lease.spared)
         for key, amount in claim.held.items():
             if amount > lease.held[key]:
                 claim.forced[key] = amount - lease.held[key]
@@ -195,6 +216,17 @@ class CallChecks:
                         f"was charged {charged}",
                     )
 
+    def _can_judge(self, claim, buckets):
+        was_deleted = any(self.deleted_ms[bucket] >= claim.policy_since_ms for bucket in buckets)
+        return not (was_deleted or claim.process in self._have_degraded)
+
+    def _check_shadowed(self, claim, bucket, amounts):
+        """On several shards, one that is short may be enough."""
+        if self._can_judge(claim, [bucket]) and self._sharded_write_ms[bucket] < 0:
+            self._counts["shadow refusals judged"] += 1
+            if not self._models[bucket].may_refuse(amounts, claim, claim.started_ms, shadow=True):
+                raise Violation("needless refusal", f"a shadow of {bucket} had {amounts}")
+
     def _changed_ms(self, bucket):
         moved_ms = self._hierarchy.changed_ms(bucket[0])
         return max(self._history.changed_ms(bucket), moved_ms, self.deleted_ms[bucket])
@@ -211,6 +243,7 @@ class CallChecks:
         versions = versions_of(stamp)
         since_ms = self._policy_since_ms(claim.process, claim.debits_since_ms)
         oldest = self._history.versions_at(bucket, since_ms)
+        oldest = self._history.with_plan_of(versions, bucket, oldest, since_ms)
         if any(used < least for used, least in zip(versions, oldest, strict=True)):
             raise Violation("stale policy", f"{bucket} admitted under {versions}, not {oldest}")
 
@@ -237,6 +270,7 @@ class CallChecks:
                 for name, amount in amounts.items()
                 for spec in history.specs_since(bucket, history.versions_at(bucket, since_ms), name)
                 for shape in spec.shapes
+                if not spec.shadow
             )
         if isinstance(error, DamagedShard):
             if claim.lease:  # whose other buckets have been adjusted
@@ -246,7 +280,7 @@ class CallChecks:
             return self._damage.explains(error, began_ms, self._reached(claim))
         if isinstance(error, CallerLeft):
             return claim.request.is_abandoned
-        return isinstance(error, RateLimitExceeded)
+        return isinstance(error, RateLimitExceeded | OutOfCredits)
 
     def _may_time_out(self, claim):
         process = claim.process
@@ -300,5 +334,6 @@ class CallChecks:
             yield chain
 
 
-def _flat(amounts_by_bucket, buckets):
-    return {(b, name): n for b in buckets for name, n in amounts_by_bucket[b].items()}
+def _flat(amounts_by_bucket, buckets, spared):
+    flat = {(b, name): n for b in buckets for name, n in amounts_by_bucket[b].items()}
+    return {key: amount for key, amount in flat.items() if key not in spared}

@@ -115,7 +115,8 @@ class ChangingLimit:
             left = self._forced - forced_before
             for other, balance in self._balances.items():
                 is_later = any(map(int.__gt__, self._versions[other], versions))
-                left += math.inf if is_later else balance.most_if_rolled_over(now_ms)
+                is_forgiven = other != shard and balance.marks[-1].spec.shadow
+                left += math.inf if is_later or is_forgiven else balance.most_if_rolled_over(now_ms)
         if left < 0:
             raise Violation(
                 "over-admission",

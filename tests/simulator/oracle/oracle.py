@@ -10,6 +10,7 @@ from shardgate_core import codec
 from shardgate_core.keys import BUCKET_SORT_KEY, POLICY_SORT_KEY
 from tests.simulator.oracle.bucket import BucketModel
 from tests.simulator.oracle.calls import CallChecks
+from tests.simulator.oracle.credits import CreditChecks
 from tests.simulator.oracle.damage import DamageLog
 from tests.simulator.oracle.edits import EditChecks
 from tests.simulator.oracle.hierarchy import Hierarchy
@@ -51,7 +52,10 @@ class Oracle:
         hierarchy = Hierarchy()
         self.damage = DamageLog(counts)
         self.edits = EditChecks(self._history, hierarchy, counts)
-        self.calls = CallChecks(scenario, self._history, hierarchy, self._live, self.damage, counts)
+        self.spared = {}  # by write id
+        self._credits = CreditChecks(scenario, self._history, counts)
+        models = self._live, self._credits
+        self.calls = CallChecks(scenario, self._history, hierarchy, *models, self.damage, counts)
         self.usage = UsageLedger(scenario.skew_ms)
 
     def on_changes(self, changes, sent):
@@ -72,12 +76,15 @@ class Oracle:
                 continue
             key = new["PK"]["S"]
             old = None if old and old["inc"] != new["inc"] else old  # a tombstone, replaced
-            write = Write(old and self._images[key], new, sent, self._timeline.now_ms, top_up)
+            now_ms = self._timeline.now_ms
+            write = Write(old and self._images[key], new, sent, now_ms, top_up, self.spared)
             self._images[key] = write.new
             self._check_item(old, new, write)
             self.damage.on_write(key, write)
             self._on_write(write)
             writes.append(write)
+        if writes and self._scenario.has_credits:
+            self._credits.on_writes(writes)
         if len(writes) > 1 and (model := self._by_lineage[writes[0].new.lineage]).is_followed:
             self._counts["merges" if writes[0].is_merge else "poolings"] += 1
             model.on_merged(writes) if writes[0].is_merge else model.on_pooled(writes)
@@ -105,6 +112,8 @@ class Oracle:
         bucket = state.key[1:]
         if state.is_tombstone:
             return
+        if self._scenario.has_credits:
+            self._credits.on_removal(state, by_ttl)
         if by_ttl:
             self._live[bucket].on_expiry()
             self.calls.expired_ms[bucket] = self._timeline.now_ms
@@ -121,7 +130,7 @@ class Oracle:
             self._by_lineage[lineage] = self._live[write.bucket]
         model = self._by_lineage[lineage]
         model.is_followed &= write.new.family not in self.damage.remade_families
-        if write.new.is_tombstone and write.charged:
+        if write.new.is_tombstone and write.used:
             raise Violation("usage", f"a tombstone of {write.bucket} was charged")
         if model.is_followed and not (write.is_merge or write.new.is_tombstone):
             model.on_write(write, is_deleted=self._live.get(write.bucket) is not model)

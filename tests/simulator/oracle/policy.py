@@ -4,12 +4,14 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from tests.simulator.scenario import INLINE, RESOURCE
 from tests.simulator.units import TOKEN
 
 _MINUTE_MS, _DAY_MS = 60_000, 86_400_000
+_PLAN, _ENTITY = 2, 4  # among a bucket's six levels
 _CALENDAR_MS = {"* * * * *": _MINUTE_MS, "hour": 60 * _MINUTE_MS, "day": _DAY_MS}
 
 
@@ -26,10 +28,11 @@ class Spec(NamedTuple):
     soft: bool
     quota_ms: int  # the length of a quota's period; 0 for a rate
     follows_calendar: bool
+    shadow: bool
 
     @property
     def kind(self):
-        return self.soft, bool(self.quota_ms)
+        return self.soft, self.shadow, bool(self.quota_ms)
 
     def stretch(self, at_ms):
         """Numbers the stretches between the window's edges. The odd ones lie inside it."""
@@ -54,7 +57,8 @@ def spec_of(fields):
         window_ms = tuple((int(t[:2]) * 60 + int(t[3:])) * _MINUTE_MS for t in when.split("-"))
     reset = fields.get("reset") or "0s"
     quota_ms = _CALENDAR_MS.get(reset) or int(reset.removesuffix("s")) * 1000
-    return Spec(tuple(shapes), window_ms, bool(fields.get("soft")), quota_ms, reset in _CALENDAR_MS)
+    soft, shadow = (bool(fields.get(flag)) for flag in ("soft", "shadow"))
+    return Spec(tuple(shapes), window_ms, soft, quota_ms, reset in _CALENDAR_MS, shadow)
 
 
 @cache
@@ -65,6 +69,13 @@ def versions_of(stamp):
     return system, resource, plan, 0, entity, entity_resource
 
 
+def is_behind(versions, others):
+    """Whether any level is older. The entity's own level names its plan, which may be another."""
+    is_same_plan = versions[_ENTITY] == others[_ENTITY]
+    pairs = enumerate(zip(versions, others, strict=True))
+    return any(ours < theirs and (rank != _PLAN or is_same_plan) for rank, (ours, theirs) in pairs)
+
+
 class Level(NamedTuple):
     stored_ms: float = -math.inf
     specs: dict = {}  # noqa: RUF012
@@ -72,6 +83,7 @@ class Level(NamedTuple):
     bypass: bool = False
     resets: int = 0
     changed_ms: float = math.inf  # when its limits claim to have come in, if they are new
+    plan: str | None = None  # on an entity's level for each resource
 
 
 class History:
@@ -80,14 +92,13 @@ class History:
     def __init__(self, inline_fields):
         self._inline = {fields["name"]: spec_of(fields) for fields in inline_fields}
         self._levels = defaultdict(lambda: [Level()])
-        self._plans = {}  # by entity. In this world an entity keeps the plan that it starts with.
         # What follows from the history so far, remembered because it is asked so often.
         self.specs_since = cache(self._specs_since)
         self.in_force = cache(self._in_force)
         self.has_changed_kind = cache(self._has_changed_kind)
         self.enforced = cache(self._enforced)
         self.changed_ms = cache(self._changed_ms)
-        self._latest_versions = cache(lambda bucket: tuple(len(v) - 1 for v in self._of(bucket)))
+        self._latest_versions = cache(lambda bucket: self._versions_at(bucket, math.inf))
 
     def record(self, entity_id, document, now_ms):
         """Returns how far before now the new levels claim to have come into force.
@@ -95,18 +106,17 @@ class History:
         For a plan, `entity_id` is ("plan", its name).
         """
         backdated_ms = 0
-        if "plan" in document:
-            self._plans[entity_id] = "plan", document["plan"]
         for resource, fields in document["levels"].items():
             versions = self._levels[entity_id, resource or None]
             if fields["version"] == len(versions):
-                specs = {limit["name"]: spec_of(limit) for limit in fields["limits"]}
-                changed_ms = math.inf
-                if specs != versions[-1].specs:
+                limits = [limit for limit in fields["limits"] if not limit.get("is_credits")]
+                specs = {limit["name"]: spec_of(limit) for limit in limits}
+                changed_ms, plan = math.inf, None if resource else document.get("plan")
+                if (specs, plan) != (versions[-1].specs, versions[-1].plan):
                     changed_ms = min(now_ms, fields.get("changed_ms", now_ms))
                     backdated_ms = max(backdated_ms, now_ms - changed_ms)
                 flags = (fields.get(flag, 0) for flag in ("disabled", "bypass", "resets"))
-                versions.append(Level(now_ms, specs, *flags, changed_ms))
+                versions.append(Level(now_ms, specs, *flags, changed_ms, plan))
         for remembered in (self.specs_since, self.changed_ms, self._latest_versions):
             remembered.cache_clear()
         self.has_changed_kind.cache_clear()
@@ -115,29 +125,39 @@ class History:
     def versions_at(self, bucket, at_ms):
         if at_ms >= self.changed_ms(bucket):
             return self._latest_versions(bucket)
-        return tuple(
-            bisect_right(versions, at_ms, key=lambda level: level.stored_ms) - 1
-            for versions in self._of(bucket)
-        )
+        return self._versions_at(bucket, at_ms)
+
+    def with_plan_of(self, versions, bucket, others, at_ms):
+        """`others`, but with the version at `at_ms` of the plan that `versions` are on."""
+        plan_version = _version_at(self._of(bucket, versions[_ENTITY])[_PLAN], at_ms)
+        return *others[:_PLAN], plan_version, *others[_PLAN + 1 :]
 
     def levels(self, bucket, versions):
-        return [levels[n] for levels, n in zip(self._of(bucket), versions, strict=True)]
+        ranks = self._of(bucket, versions[_ENTITY])
+        return [levels[n] for levels, n in zip(ranks, versions, strict=True)]
 
     def levels_since(self, bucket, at_ms):
-        pairs = zip(self._of(bucket), self.versions_at(bucket, at_ms), strict=True)
-        return [level for levels, first in pairs for level in levels[first:]]
+        ranks = self._from(bucket, self.versions_at(bucket, at_ms))
+        return [level for levels in ranks for level in levels]
+
+    def is_bypassed(self, bucket, versions):
+        return any(level.bypass for level in self.levels(bucket, versions))
 
     def latest_level(self, entity_id, resource):
         return self._levels[entity_id, resource][-1]
 
     def first_change_ms(self, bucket, earlier, later):
         """When the limits first changed, on the way from one set of versions to another."""
-        spans = zip(self._of(bucket), earlier, later, strict=True)
+        spans = zip(self._of(bucket, later[_ENTITY]), earlier, later, strict=True)
         between = [level for levels, old, new in spans for level in levels[old + 1 : new + 1]]
         return min((level.changed_ms for level in between), default=math.inf)
 
     def _changed_ms(self, bucket):
-        return max(levels[-1].stored_ms for levels in self._of(bucket))
+        return max(level.stored_ms for levels in self._from(bucket, (0,) * 6) for level in levels)
+
+    def _versions_at(self, bucket, at_ms):
+        entity_version = _version_at(self._levels[bucket[0], None], at_ms)
+        return tuple(_version_at(levels, at_ms) for levels in self._of(bucket, entity_version))
 
     def _has_changed_kind(self, bucket, name):
         return len({spec.kind for spec in self.specs_since(bucket, (0,) * 6, name)}) > 1
@@ -151,7 +171,7 @@ class History:
 
     def _enforced(self, bucket, versions):
         """Those that can refuse."""
-        if any(level.bypass for level in self.levels(bucket, versions)):
+        if self.is_bypassed(bucket, versions):
             return {}
         return {name: s for name, s in self.in_force(bucket, versions).items() if not s.soft}
 
@@ -159,15 +179,28 @@ class History:
         """All that the limit has been, or that any mix of levels made it, from `versions` on."""
         if bucket == (INLINE, RESOURCE) and name in self._inline:
             return [self._inline[name]]
-        ranks, found = list(zip(self._of(bucket), versions, strict=True)), []
-        for levels, first in reversed(ranks[1::2] if bucket[1] == "*" else ranks):
-            specs = [level.specs.get(name) for level in levels[first:]]
+        ranks, found = self._from(bucket, versions), []
+        for levels in reversed(ranks[1::2] if bucket[1] == "*" else ranks):
+            specs = [level.specs.get(name) for level in levels]
             found += filter(None, specs)
             if all(specs):
                 break
         return found
 
-    def _of(self, bucket):
+    def _from(self, bucket, versions):
+        """Each level's versions from these on, with all those of any plan assigned since."""
+        pairs = zip(self._of(bucket, versions[_ENTITY]), versions, strict=True)
+        ranks = [levels[first:] for levels, first in pairs]
+        for earlier, later in pairwise(ranks[_ENTITY]):
+            if later.plan != earlier.plan:
+                ranks[_PLAN] += self._levels[("plan", later.plan), None]
+        return ranks
+
+    def _of(self, bucket, entity_version):
         entity_id, resource = bucket
-        owners = None, self._plans.get(entity_id, ("plan", None)), entity_id
+        owners = None, ("plan", self._levels[entity_id, None][entity_version].plan), entity_id
         return [self._levels[owner, each] for owner in owners for each in (None, resource)]
+
+
+def _version_at(levels, at_ms):
+    return bisect_right(levels, at_ms, key=lambda level: level.stored_ms) - 1

@@ -19,7 +19,7 @@ class UsageLedger:
     def on_write(self, write):
         hour = write.new.usage_hour
         latest_ms = write.now_ms + self._skew_ms + 1
-        for name, amount in write.charged.items():
+        for name, amount in write.used.items():
             if not write.earliest_ms // _HOUR_MS <= hour <= latest_ms // _HOUR_MS:
                 raise Violation("usage", f"{write.bucket} dated its use to hour {hour}")
             self._charged[write.bucket][hour, name] += amount

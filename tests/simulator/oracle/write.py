@@ -8,7 +8,7 @@ from tests.simulator.oracle.policy import versions_of
 class Write:
     """The codec only reads the images. No balance that the product computed is trusted."""
 
-    def __init__(self, old, new_item, sent, now_ms, top_up):
+    def __init__(self, old, new_item, sent, now_ms, top_up, spared):
         self.old = old
         self.new = new = codec.decode(new_item)
         self.sent = sent
@@ -21,11 +21,15 @@ class Write:
 
         # A stamp without a digest only closes the fast path: the shard is sized as before.
         self.versions = None if new.is_restamped else versions_of(new.stamp)
-        self.charged = {}  # by limit name; negative for a refund
+        self.used = {}  # by limit name; negative for a refund
         for counter, total in () if self.is_merge else new.counters.items():
             if moved := total - (old.counters.get(counter, 0) if old else 0):
                 name = counter[len(OWN_USE) :]
-                self.charged[name] = self.charged.get(name, 0) + moved
+                self.used[name] = self.used.get(name, 0) + moved
+        self.charged = dict(self.used)  # less what a shadow limit was spared
+        for name, used in self.used.items():
+            amount = spared.get(new.write_ids[0], {}).get(name, 0)
+            self.charged[name] -= amount if used > 0 else -amount
         # A flow sends nothing after its deadline, so it read its clock no earlier than this.
         self.earliest_ms = sent.at_ms - sent.process.timeout_ms
         self.in_flight_ms = max(0, now_ms - max(self.earliest_ms, new.refilled_ms, new.used_ms))

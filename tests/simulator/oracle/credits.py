@@ -1,0 +1,87 @@
+"""Credits: a bucket's shards always hold exactly what was paid in, less what was spent."""
+
+from tests.simulator.oracle.violation import Violation
+from tests.simulator.scenario import CREDITS
+
+_RULE = "$" + CREDITS.name
+
+
+class _Account:
+    """Of one bucket, until its entity is deleted."""
+
+    def __init__(self):
+        self.balance = 0
+        self.by_shard = {}  # from the moment of its split, whether or not it has an item yet
+        self.debts = 0  # all that may have been taken without being there
+        self.rises = []  # (when, amount)
+        self.is_deleted = False
+
+
+class CreditChecks:
+    def __init__(self, scenario, history, counts):
+        self._history = history
+        self._counts = counts
+        # What was debited under a bypass has no tokens to return.
+        self._refunds_are_whole = "bypass" not in scenario.admin_actions
+        self._by_lineage = {}
+        self._by_bucket = {}
+
+    def on_writes(self, writes):
+        """Those of one call."""
+        first = writes[0]
+        if first.new.lineage not in self._by_lineage:
+            self._by_lineage[first.new.lineage] = self._by_bucket[first.bucket] = _Account()
+        account = self._by_lineage[first.new.lineage]
+        if account.is_deleted:
+            return
+        for write in writes:
+            self._apply(account, write)
+        if (held := sum(account.by_shard.values())) != account.balance:
+            kind = "over-admission" if held > account.balance else "lost tokens"
+            raise Violation(kind, f"{first.bucket} has {held} of credits, not {account.balance}")
+
+    def on_removal(self, state, by_ttl):
+        if by_ttl and _tokens(state):
+            raise Violation("lost tokens", f"{state.key} expired with its credits")
+        self._by_lineage[state.lineage].is_deleted = True
+
+    def may_be_short(self, bucket, amount, since_ms):
+        """Whether images taken since then can show less than `amount`."""
+        account = self._by_bucket.get(bucket)
+        if account is None or account.is_deleted:
+            return True
+        return account.balance - sum(n for ms, n in account.rises if ms >= since_ms) < amount
+
+    def _apply(self, account, write):
+        name, new = CREDITS.name, write.new
+        top_up, charged = write.top_up.get(name, 0), write.charged.get(name, 0)
+        returned = write.returned(_RULE)
+        if returned > max(0, -charged) or (self._refunds_are_whole and returned < -charged):
+            kind = "over-admission" if returned > -charged else "lost tokens"
+            raise Violation(kind, f"{write.bucket} got {returned} for a refund of {-charged}")
+        if charged > 0 and not self._history.is_bypassed(write.bucket, write.versions):
+            self._spend(account, write, charged)
+        account.balance += top_up + returned
+        account.debts += max(0, -top_up)
+        account.rises.append((write.now_ms, max(0, top_up) + returned))
+        if write.is_merge or not new.is_tombstone:
+            account.by_shard[new.shard] = 0 if new.is_tombstone else _tokens(new)
+        if write.was_split:
+            account.by_shard[new.shard + write.old.shard_count] = new.split_off.get(_RULE, 0)
+
+    def _spend(self, account, write, charged):
+        self._counts["debits of credits judged"] += 1
+        unforced = write.unforced(CREDITS.name)
+        others = (n for shard, n in account.by_shard.items() if shard != write.new.shard)
+        owed_elsewhere = min(account.debts, -sum(min(0, n) for n in others))
+        if unforced and unforced > account.balance + owed_elsewhere:
+            raise Violation(
+                "over-admission",
+                f"{write.bucket} gave {unforced} of credits, with {account.balance} left",
+            )
+        account.balance -= charged
+        account.debts += charged - unforced
+
+
+def _tokens(state):
+    return state.limits[_RULE].tokens if _RULE in state.limits else 0
