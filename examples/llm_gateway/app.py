@@ -19,6 +19,7 @@ from .model import Chunk, Model, echo
 # Your key store goes here. The limiter sees only the names on the right.
 KEYS = {hash_key(f"sk-demo-{name}"): f"key-{name}" for name in ("ada", "bob", "eve")}
 CHARACTERS_PER_TOKEN = 4
+USD_PER_TOKEN = 0.0000015
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,9 @@ async def authenticate(
     return key_id
 
 
-def token_charge(count: int) -> dict[str, int]:
-    return {"tpm": count, "tokens": count}
+def token_charge(count: int) -> dict[str, float]:
+    """It names what is used, not the limits on it, so those change without a deploy."""
+    return {"tokens": count, "usd": count * USD_PER_TOKEN}
 
 
 async def settle(lease: AsyncLease, total_tokens: int) -> None:
@@ -77,7 +79,7 @@ def create_app(limiter: AsyncRateLimiter | None = None, model: Model = echo) -> 
         body: Completion, key_id: Annotated[str, Depends(authenticate)]
     ) -> StreamingResponse:
         estimate = len(body.prompt) // CHARACTERS_PER_TOKEN + body.max_tokens
-        lease = await limiter.acquire(key_id, "llm", {"rpm": 1, **token_charge(estimate)})
+        lease = await limiter.acquire(key_id, "llm", {"requests": 1, **token_charge(estimate)})
         reply = metered(model(body.prompt, body.max_tokens), lease)
         return StreamingResponse(reply, media_type="text/plain", headers=lease.headers())
 

@@ -1,26 +1,28 @@
-# Each request is charged to its key, its project and its organisation, or to none of them.
+# No entity is listed: accounts.py creates them, and applying this file leaves them as they are.
 resources:
-  llm: # for each entity that does not say otherwise: here, the keys
-    rpm: 60/minute
-    tpm: 2k/minute
+  llm: # for each entity whose plan does not say otherwise: here, the keys
+    rpm: {amount: 60, period: minute, measures: requests}
+    tpm: {amount: 2k, period: minute, measures: tokens}
+    # On trial: `shardgate refusals` shows whom it would refuse.
+    daily: {amount: 20k, reset: day, measures: tokens, shadow: true}
 
-entities:
-  acme:
+plans:
+  project:
     resources:
       llm:
-        rpm: 600/minute
-        tpm: 4k/minute
-        tokens: 100k/month
+        rpm: {amount: 100, period: minute, measures: requests}
+        tpm: {amount: 3k, period: minute, measures: tokens}
 
-  search: &project
-    parent: acme
-    cascade: true
+  free:
     resources:
-      llm:
-        rpm: 100/minute
-        tpm: 3k/minute
-  support: *project
+      llm: &organisation
+        rpm: {amount: 600, period: minute, measures: requests}
+        tpm: {amount: 4k, period: minute, measures: tokens}
+      "*":
+        usd: {amount: 0.15, reset: month, alert_at: [80%]}
 
-  key-ada: {parent: search, cascade: true}
-  key-bob: {parent: search, cascade: true}
-  key-eve: {parent: support, cascade: true}
+  prepaid:
+    resources:
+      llm: *organisation
+      "*":
+        usd: {credits: true, alert_below: 1}

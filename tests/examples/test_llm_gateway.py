@@ -10,6 +10,7 @@ import httpx
 import pytest
 import uvicorn
 
+from examples.llm_gateway import accounts
 from examples.llm_gateway import app as gateway
 from examples.llm_gateway.model import Chunk
 from shardgate import Admin, AsyncRateLimiter
@@ -44,9 +45,14 @@ def ask(max_tokens=100, key="ada", prompt=""):
     }
 
 
+def set_up(admin):
+    apply_file(admin, LIMITS_FILE)
+    accounts.make_demo_accounts(admin)
+
+
 @pytest.fixture
 def serve(single):
-    apply_file(single.admin, LIMITS_FILE)
+    set_up(single.admin)
 
     def serve(model, **options):
         limiter = AsyncRateLimiter(single.table, **single.options("async", **options))
@@ -56,10 +62,11 @@ def serve(single):
 
 
 def charged(world):
-    """By the key, the project and the organisation, and of the monthly quota."""
+    """In tokens: by the key, the project and the organisation, and of the monthly budget."""
     tpm = [world.admin.status(entity, "llm").limits["tpm"] for entity in LEVELS]
-    quota = world.admin.status("acme", "llm").limits["tokens"]
-    return [status.capacity - status.balance for status in (*tpm, quota)]
+    budget = world.admin.status("acme", "*").limits["usd"]
+    spent = round((budget.capacity - budget.balance) / gateway.USD_PER_TOKEN, 6)
+    return [*(status.capacity - status.balance for status in tpm), spent]
 
 
 async def uses_all(prompt, max_tokens):
@@ -70,12 +77,12 @@ def test_as_shipped_it_echoes_and_gives_back_what_the_estimate_overstated(single
     monkeypatch.setenv("SHARDGATE_TABLE", single.table)
     monkeypatch.setenv("AWS_ENDPOINT_URL", single.wire.url)
     admin = Admin(single.table)
-    apply_file(admin, LIMITS_FILE)
+    set_up(admin)
     with running(gateway.create_app()) as client:
         response = client.post(PATH, **ask(prompt="one two three"))
     assert response.text == "one two three \n"
-    assert '"tokens";a=99897' in response.headers["RateLimit"]
-    assert admin.status("acme", "llm").limits["tokens"].balance == 100_000 - 6
+    assert '"tpm";a=1897' in response.headers["RateLimit"]
+    assert admin.status("acme", "*").limits["usd"].balance == 0.149991
 
 
 @pytest.mark.parametrize(("reported", "kept"), [(900, 900), (10, 100)])
@@ -140,7 +147,7 @@ def test_the_key_the_project_and_the_organisation_each_refuse(serve):
         assert client.post(PATH, **ask(1000, "eve")).status_code == 200
 
 
-def test_the_monthly_quota_refuses_until_the_next_month(serve, single):
+def test_the_monthly_budget_refuses_until_the_next_month(serve, single):
     async def overruns(prompt, max_tokens):
         yield Chunk("done", 100_000)
 
@@ -148,10 +155,37 @@ def test_the_monthly_quota_refuses_until_the_next_month(serve, single):
         client.post(PATH, **ask())
         single.clock.set("2035-01-31T23:00:00Z")
         refusal = client.post(PATH, **ask(key="eve"))
-        assert refusal.json()["violated-policies"] == ["tokens"]
+        assert refusal.json()["violated-policies"] == ["usd"]
         assert refusal.headers["Retry-After"] == "3600"
         single.clock.advance(3600)
         assert client.post(PATH, **ask(key="eve")).status_code == 200
+
+
+def test_credits_pay_until_they_run_out_and_outlast_a_new_apply(serve, single):
+    for _ in range(2):  # as a payment provider may call
+        accounts.buy_credits(single.admin, "acme", 0.00015, "order-1")
+    assert apply_file(single.admin, LIMITS_FILE, prune=True) == 0
+    accounts.make_demo_accounts(single.admin)
+    with serve(uses_all) as client:
+        statuses = [client.post(PATH, **ask(tokens)).status_code for tokens in (60, 41, 40, 1)]
+    assert statuses == [200, 402, 200, 402]
+    [row] = single.admin.usage(by=["entity"])
+    assert (row.entity_id, row.consumed) == (
+        "key-ada",
+        {"requests": 2, "tokens": 100, "usd": 0.00015},
+    )
+
+
+def test_the_limit_on_trial_refuses_nobody_and_says_whom_it_would(serve, single):
+    with serve(uses_all) as client:
+        for _ in range(12):
+            response = client.post(PATH, **ask(2000))
+            assert response.status_code == 200 and "daily" not in response.headers["RateLimit"]
+            single.clock.advance(60)
+    rows = single.admin.refusals("key-ada")
+    assert sorted((x.limited_entity_id, x.limit_name, x.shadow, x.count) for x in rows) == sorted(
+        (level, "daily", True, 2) for level in LEVELS
+    )
 
 
 def test_requests_that_are_turned_away_cost_nothing(serve, single):
@@ -166,7 +200,7 @@ def test_requests_that_are_turned_away_cost_nothing(serve, single):
 
 
 def test_an_outage_lets_a_reply_finish_and_admits_no_more(shardgate_sandbox):
-    apply_file(shardgate_sandbox.admin(), LIMITS_FILE)
+    set_up(shardgate_sandbox.admin())
     with ExitStack() as stack:
 
         async def outlasts_the_table(prompt, max_tokens):
