@@ -28,6 +28,9 @@ class Shardgate:
     async def add_entity(self, entity, parent=None):
         self._admin.create_entity(entity, parent, cascade=bool(parent))
 
+    def add_budget(self, entity, limit):
+        self._admin.set_limits([limit], entity, shardgate.ALL_RESOURCES)
+
     async def client(self, **options):
         self._clients.append(
             shardgate.AsyncRateLimiter(self.table, endpoint_url=self.url, **options)

@@ -7,6 +7,7 @@ import random
 import statistics
 import time
 import types
+from itertools import pairwise
 
 import boto3
 
@@ -152,6 +153,23 @@ async def children_adjusting(subject, meter):
     return figures(meter.take(), results, per_second=per_second)
 
 
+async def gateway(subject, meter):
+    """A key, its project, its organisation and a root, and a budget on "*"."""
+    if subject.name != "shardgate":
+        return None
+    await subject.create(roomy(subject))
+    for parent, entity in pairwise([None, "root", "org", "project", "key"]):
+        await subject.add_entity(entity, parent)
+    subject.add_budget("org", subject.Limit.quota("usd", 10**6, reset="month"))
+    client, rng, results = await subject.client(), random.Random(1), []
+    await request(subject, client, "key", {**BOTH, "usd": 0.00075})
+    meter.take()
+    for tokens in (rng.choice([-120, 120]) for _ in range(200)):
+        adjustment = {"tpm": tokens, "usd": tokens * 0.0000015}
+        results.append(await request(subject, client, "key", {**BOTH, "usd": 0.00075}, adjustment))
+    return figures(meter.take(), results)
+
+
 async def over_the_limit(subject, meter, allowed, offered, client_count, seconds=20):
     await subject.create([subject.Limit.per_second("rps", allowed)])
     clients = [await subject.client() for _ in range(client_count)]
@@ -196,6 +214,7 @@ WORKLOADS = {
     hot_entity: "64 concurrent callers on one entity",
     hot_entity_prepaid: "The same, with prepay",
     children_adjusting: "32 children of one parent, each adjusting",
+    gateway: "Four levels and a budget, reserve then settle",
     twice_the_limit: "20 a second allowed, 40 offered",
     twenty_times_the_limit: "3 a second allowed, 60 offered",
     throttled_keys: "Keys throttled at 30 a second, 90 offered",

@@ -57,7 +57,7 @@ def test_a_balance_that_will_last_is_left_alone(stores):
     records = stores.stream.read()
     stores.wire.take_calls()
     stores.aggregate(records)
-    assert stores.wire.calls == []
+    assert [call.key for call in stores.wire.calls] == ["default/USAGE#"]  # notes the resource
 
 
 def test_late_and_repeated_batches_add_nothing(stores):

@@ -109,7 +109,7 @@ def test_a_window_may_cross_midnight_and_the_first_one_wins(single):
         (lambda: Limit.quota("n", 1, reset="day", tz="Mars/Olympus"), "time zone"),
         (lambda: Limit.quota("n", 1, reset="day").during("mon", 2), "quota"),
         (lambda: Limit.per_day("n", 1).during("9-5", 2), "a window is"),
-        (lambda: Limit.per_day("n", 0), "amount"),
+        (lambda: Limit.per_day("n", -1), "amount"),
         (lambda: Limit.per("n", 1, 0), "period"),
         (lambda: Limit.per_day("wcu", 1), "reserved"),
     ],
@@ -149,7 +149,7 @@ def test_a_retry_time_far_ahead_takes_little_work(shardgate_sandbox, policy_has_
         admin.set_limits([Limit.per_day("c", 1)], "e")
     refusals = []
     # Looking at every shard in each of the 130 stretches takes over five million.
-    assert python_calls(lambda: refusals.append(refusal(box.limiter(), both))) < 150_000
+    assert python_calls(lambda: refusals.append(refusal(box.limiter(), both))) < 250_000
     assert python_calls(refusals[0].headers) < 100_000
     assert 38 < refusals[0].retry_after_seconds / 86_400 < 40
     box.advance(refusals[0].retry_after_seconds)

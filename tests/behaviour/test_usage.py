@@ -132,7 +132,7 @@ def test_retention_drops_old_hours_without_inflating_the_rest(w, monkeypatch):
     w.aggregate()
     expire()
     assert rows(w, "e") == [("01-16 12", 16)]
-    assert len(w.items("USAGE")) == 3  # two snapshots, and the retention itself
+    assert len(w.items("USAGE")) == 4  # two snapshots, the resource and the retention
     w.clock.advance(72 * HOUR)
     expire()
     assert rows(w, "e") == []

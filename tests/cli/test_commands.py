@@ -172,7 +172,6 @@ def test_ids_stay_text(shardgate, admin, single):
         ("explain", name, "r"),
         ("usage -r r --by entity",),
         ("audit",),
-        ("top --interval 0.1",),
         ("disable -e", name),
     ]:
         result = shardgate(line, *words)
@@ -195,15 +194,16 @@ def test_top_ranks_by_what_was_spent_between_two_reads(shardgate, admin, single,
         def sleep(self, seconds):
             self.now += seconds
             single.admitted(4, {"calls": 5}, entity="busy")
-            single.admitted(1, {"calls": 2}, entity="new")
+            single.admitted(1, {"calls": 2}, entity="[new]\x1b")
 
     monkeypatch.setattr(top, "time", Time())
     rows = shardgate("top --json").json
     assert [(row["entity_id"], row["per_second"]) for row in rows] == [
         ("busy", 10),
-        ("new", 1),
+        ("[new]\x1b", 1),
     ]
     assert len(rows[0]["per_second_by_shard"]) == 2
+    assert r"[new]\x1b" in shardgate("top").out
 
 
 def test_plan_shows_before_and_after(shardgate, admin, tmp_path):

@@ -17,7 +17,7 @@ def run_shell_blocks(shardgate, page):
     for line in "".join(blocks(page, "sh")).splitlines():
         result = shardgate(line.removeprefix("shardgate ").partition(" > ")[0])
         assert result.code == 0, (line, result.err)
-        assert result.out or "Nothing found" in result.err, line
+        assert result.out or re.search("Nothing found|No refusals", result.err), line
 
 
 def test_the_command_line_page(shardgate):

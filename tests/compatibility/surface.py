@@ -13,6 +13,7 @@ MODULES = (
 )
 PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__call__")
 _MADE_ONLY_BY_SHARDGATE = ("Lease", "AsyncLease", "Repository", "BucketState")
+_TAKERS = {"Traits": "Limit"}
 
 
 def describe(tree):
@@ -70,9 +71,11 @@ def _describe_call(function):
 def _parameters(function):
     for parameter in inspect.signature(function).parameters.values():
         if typing.get_origin(parameter.annotation) is typing.Unpack:
-            # The options of the HTTP integrations, whose defaults are those of `Gate`.
+            # Their defaults are those of the class that they are passed on to.
             (options,) = typing.get_args(parameter.annotation)
-            gate = inspect.signature(sys.modules[options.__module__].Gate)
-            yield from (gate.parameters[name] for name in options.__annotations__)
+            taker = getattr(sys.modules[options.__module__], _TAKERS.get(options.__name__, "Gate"))
+            taken = inspect.signature(taker).parameters
+            keyword = inspect.Parameter.KEYWORD_ONLY
+            yield from (taken[name].replace(kind=keyword) for name in options.__annotations__)
         else:
             yield parameter

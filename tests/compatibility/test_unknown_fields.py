@@ -182,7 +182,7 @@ UPGRADE = r"essential fields .*\('credits', 'region'\): upgrade shardgate"
 
 
 def mark_essential(world, kind, version):
-    (item,) = (item for item in world.items(kind) if item["SK"]["S"] != "#RETENTION")
+    (item,) = (item for item in world.items(kind) if item["PK"]["S"] != "default/USAGE#")
     put(world, {**item, "v": {"N": str(version)}, "essential": {"SS": ["region", "credits"]}})
 
 

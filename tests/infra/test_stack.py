@@ -53,6 +53,7 @@ def test_the_function_is_told_its_table(stacks):
     assert function["Environment"]["Variables"] == {
         "SHARDGATE_TABLE": {"Ref": TABLE_ID},
         "SHARDGATE_USAGE_RETENTION_DAYS": "400",
+        "SHARDGATE_EVENT_BUS": "default",
         "POWERTOOLS_SERVICE_NAME": "shardgate-aggregator",
         "POWERTOOLS_METRICS_NAMESPACE": "Shardgate",
     }
