@@ -9,6 +9,7 @@ import logging
 from shardgate_core.effects import Flow, Signal, Wait, attempt_all, run_all
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Amounts
+from shardgate_core.table import Table
 from shardgate_core.units import from_nano
 
 from .._bucket.receipts import carve
@@ -17,9 +18,28 @@ from .._model.amounts import less, negated, positive
 from .._policy.chain import Demand
 from .._policy.measures import spare
 from .context import Context
-from .ledger import Account, Ledger
+from .ledger import Account, Ledger, open_ledger
+from .request import Request
+from .tokens import claims_of
 
 logger = logging.getLogger("shardgate")
+
+
+def charge(context: Context, request: Request) -> Flow[None]:
+    """Work that is done: a lease of nothing, adjusted at once. Not even the kill switch refuses."""
+    deadline = context.buckets.new_deadline()
+    try:
+        context.breaker.check()
+        table = Table(context.env, deadline)
+        chain = yield from context.resolve(table, request.chain_key, request.demand)
+    except RateLimiterUnavailable:
+        if context.settings.on_unavailable == "block":
+            raise
+        return
+    chain.check_names(request.demand)
+    claims = claims_of(chain, request.demand, context.buckets)
+    ledger = open_ledger(context.env, chain, request.demand, claims, {})
+    yield from _hold(context, ledger, request.demand, deadline)
 
 
 def adjust(
@@ -44,11 +64,11 @@ def release(context: Context, ledger: Ledger) -> Flow[None]:
     yield from _hold(context, ledger, nothing)
 
 
-def _hold(context: Context, ledger: Ledger, demand: Demand) -> Flow[None]:
+def _hold(context: Context, ledger: Ledger, demand: Demand, deadline: float = 0) -> Flow[None]:
     if ledger.opened_in is not context.env:
         _inherit(context, ledger)
     ledger.demand = demand
-    deadline = context.buckets.new_deadline()
+    deadline = deadline or context.buckets.new_deadline()
     flows = [_reconcile(context, ledger, account, deadline) for account in ledger.accounts]
     for result in (yield from attempt_all(flows)):
         fails_open = context.settings.on_unavailable != "block"

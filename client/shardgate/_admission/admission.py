@@ -123,9 +123,7 @@ def _read_policy(
     early = context.early_debits.new(request)
     try:
         chain = cached or (yield from early.beside(context.loader.resolve(table, key)))
-        # A limit stored a moment ago may not have reached an eventually consistent read.
-        if not (chain.defines(request.demand) or context.policies.was_read_consistently(key)):
-            chain = yield from context.loader.resolve(table, key, afresh=True)
+        chain = yield from context.confirmed(table, chain, request.demand)
         yield from early.check(chain)
         claims = _checked_claims(context, request, chain)
     except Exception:

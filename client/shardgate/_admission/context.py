@@ -1,10 +1,12 @@
 """The parts of a limiter that live as long as its process."""
 
-from shardgate_core.table import Environment
+from shardgate_core.effects import Flow
+from shardgate_core.table import Environment, Table
 
 from .._bucket.buckets import Buckets
 from .._model.settings import Settings
 from .._policy.cache import PolicyCache, PolicyLoader
+from .._policy.chain import Chain, ChainKey, Demand
 from .early_debit import EarlyDebits
 from .outage.breaker import Breaker
 from .outage.fallback import Fallback
@@ -26,3 +28,14 @@ class Context:
         self.prepay = Prepay(env, settings, self.buckets)
         self.refusals = RefusalLog(env, settings, self.breaker)
         self.fallback = Fallback(env, settings, self.breaker, self.policies, self.buckets)
+
+    def resolve(self, table: Table, chain_key: ChainKey, demand: Demand) -> Flow[Chain]:
+        chain = self.policies.fresh_chain(chain_key, self.env.now_ms())
+        chain = chain or (yield from self.loader.resolve(table, chain_key))
+        return (yield from self.confirmed(table, chain, demand))
+
+    def confirmed(self, table: Table, chain: Chain, demand: Demand) -> Flow[Chain]:
+        """A limit stored a moment ago may not have reached an eventually consistent read."""
+        if chain.defines(demand) or self.policies.was_read_consistently(chain.key):
+            return chain
+        return (yield from self.loader.resolve(table, chain.key, afresh=True))

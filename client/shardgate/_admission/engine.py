@@ -8,6 +8,7 @@ from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
 from shardgate_core.table import Environment, Table
 
 from .._bucket.inspection import status_of
+from .._bucket.pause import pause
 from .._bucket.withdrawals import Cost
 from .._model.errors import cause_of
 from .._model.settings import Settings
@@ -103,7 +104,15 @@ class Engine:
             own,
             statuses=tuple(status for each in (own, *others) for status in each.statuses),
             disabled=bool(chain.disabled) or any(each.disabled for each in (own, *others)),
+            paused_until=max(filter(None, (x.paused_until for x in (own, *others))), default=None),
         )
+
+    def pause(self, chain_key: ChainKey, until_ms: int) -> Flow[None]:
+        context = self.context
+        table = Table(context.env, context.buckets.new_deadline())
+        context.breaker.check()
+        chain = yield from context.loader.resolve(table, chain_key)
+        yield from pause(context.buckets.open(chain.links[0].spec, table.deadline), until_ms)
 
     def record(self, request: Request, error: Exception | None, start: Start) -> None:
         """On the caller's thread, once it has its answer."""

@@ -130,7 +130,7 @@ class Prepay:
 
     def _spend(self, claim: TokenClaim, now_ms: int) -> _Block | None:
         stock, monotonic = self._stocks.peek(claim.link), self._env.monotonic()
-        for block in stock.blocks if stock else ():
+        for block in stock.blocks if stock and claim.view.paused_until_ms <= now_ms else ():
             is_valid = block.ordered_ms <= now_ms < block.until_ms and monotonic < block.deadline
             if is_valid and block.spend(claim.amounts):
                 return block

@@ -31,8 +31,12 @@ class TokenClaim:
     def known_refusal(self, now_ms: int) -> Refusal | None:
         return self.view.refusal(self.link.spec, self.amounts, now_ms)
 
+    def known_pause(self, now_ms: int) -> Refusal | None:
+        """By images of any age. Safe on any thread."""
+        return self.view.pause(self.link.spec, self.last_seen(now_ms).states, self.amounts, now_ms)
+
     def looks_short(self) -> bool:
-        return self.view.looks_short(self.enforced)
+        return bool(self.view.paused_until_ms) or self.view.looks_short(self.enforced)
 
     def reserve(self, deadline: float) -> Flow[Result]:
         debit = Debit(self.amounts, self.link.meter, deadline)

@@ -220,12 +220,12 @@ class Batch:
         pending = [
             each for each in self._withdrawals if not (each.done.is_set or each.is_abandoned)
         ]
-        spec = self._bucket.spec
-        if not (spec.policy.disabled or spec.policy.zero):
+        bucket, spec = self._bucket, self._bucket.spec
+        if not (spec.policy.disabled or spec.policy.zero or bucket.view.paused_until_ms):
             return pending
         for debit in debits_among(pending):
-            if denial := spec.denial(debit.amounts):
-                self._finish(debit, failure=denial)
+            if failure := spec.denial(debit.amounts) or bucket.pause(debit.amounts):
+                self._finish(debit, failure=failure)
         return [each for each in pending if not each.done.is_set]
 
     def _not_known_to_fail(self) -> list[Withdrawal]:

@@ -74,6 +74,10 @@ class Bucket:
     def judge(self, family: Family, amounts: Amounts) -> Refusal | None:
         return self.view.judge(self.spec, family.values(), amounts, self.now_ms())
 
+    def pause(self, amounts: Amounts) -> Refusal | None:
+        """By what this operation has seen."""
+        return self.view.pause(self.spec, self._seen.values(), amounts, self.now_ms())
+
     def advance(self, state: BucketState, now_ms: int) -> BucketState:
         after = transitions.advance(state, self.spec.policy.sizing, now_ms)
         if len(after.limits) > max(len(state.limits), writes.MOST_LIMITS_IN_AN_ITEM):

@@ -5,21 +5,28 @@ condition DynamoDB then decides.
 """
 
 from collections.abc import Collection
+from typing import Final
 
 from shardgate_core import families, shards
-from shardgate_core.state import NEVER_MS, Amounts, BucketState
-from shardgate_core.transitions import is_current
+from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule
+from shardgate_core.transitions import is_current, pause_end_ms
 
+from .._model.errors import PAUSE
 from .._policy.spec import BucketSpec
 from .estimate import OwnUse, Sample, after_taking, is_whole_bucket
 from .pace import Pace
 from .reading import Reading, Refusal
 
+_PAUSE: Final = Rule(PAUSE, 0, 0, 0)
+
 
 class View:
     """The last image seen of each shard of one bucket."""
 
-    __slots__ = ("_own", "_refused", "_seen_ms", "_ttl_ms", "count", "family", "last", "pace")
+    __slots__ = (
+        *("_own", "_refused", "_seen_ms", "_ttl_ms"),
+        *("count", "family", "last", "pace", "paused_until_ms"),
+    )
 
     def __init__(self, ttl_ms: int) -> None:
         self._ttl_ms = ttl_ms
@@ -29,6 +36,7 @@ class View:
     def forget(self, family: str) -> None:
         self.family = family
         self.count = 1
+        self.paused_until_ms = 0  # the latest that any image shows
         self.last: dict[int, BucketState] = {}
         self._seen_ms: dict[int, int] = {}
         self._own: dict[int, OwnUse] = {}
@@ -45,6 +53,8 @@ class View:
             return
         self.last[state.shard], self._seen_ms[state.shard] = state, now_ms
         self.count = max(self.count, state.shard_count)
+        if state.paused_until_ms or self.paused_until_ms:
+            self.paused_until_ms = max(each.paused_until_ms for each in self.last.values())
         self._refused = None
 
     def note_own_use(self, state: BucketState, amounts: Amounts, now_ms: int) -> None:
@@ -70,7 +80,7 @@ class View:
         return {
             shard: state
             for shard, state in self.last.items()
-            if 0 <= now_ms - self._seen_ms[shard] < self._ttl_ms
+            if self._is_young(shard, now_ms)
             and is_current(state, spec.policy.sizing, now_ms)
             and not state.held
         }
@@ -96,6 +106,10 @@ class View:
         """A refusal that needs no call: every shard is known, and they cannot cover `amounts`."""
         if again := self.last_refusal(spec, amounts, now_ms):
             return again
+        if self.paused_until_ms > now_ms:
+            young = [s for i, s in self.last.items() if self._is_young(i, now_ms)]
+            if paused := self.pause(spec, young, amounts, now_ms):
+                return paused
         if not self.looks_short(amounts):
             return None
         family, unread = shards.assemble(self.trusted(spec, now_ms))
@@ -127,6 +141,26 @@ class View:
         self, spec: BucketSpec, family: Collection[BucketState], amounts: Amounts, now_ms: int
     ) -> Refusal | None:
         """No shadow limit has a say."""
+        paused = self.pause(spec, family, amounts, now_ms)
+        return paused or self._shortage(spec, family, amounts, now_ms)
+
+    def pause(
+        self, spec: BucketSpec, images: Collection[BucketState], amounts: Amounts, now_ms: int
+    ) -> Refusal | None:
+        """One paused shard speaks for all. The tokens may be known to take longer still."""
+        if self.paused_until_ms <= now_ms:
+            return None
+        sizing = spec.policy.sizing
+        until_ms = max((pause_end_ms(state, sizing, now_ms) for state in images), default=0)
+        if not until_ms:
+            return None
+        short = self._shortage(spec, images, amounts, now_ms)
+        paused = Refusal(Reading(spec.key, sizing, tuple(images), now_ms), until_ms, _PAUSE)
+        return short if short and short.admits_at_ms > until_ms else paused
+
+    def _shortage(
+        self, spec: BucketSpec, family: Collection[BucketState], amounts: Amounts, now_ms: int
+    ) -> Refusal | None:
         amounts = spec.policy.enforced(amounts)
         reading = self.enough_to_judge(spec, family, amounts, now_ms)
         return reading.refusal(amounts) if reading else None
@@ -147,6 +181,9 @@ class View:
 
     def has_short_shard(self, amounts: Amounts) -> bool:
         return self._count_short(amounts) > 0
+
+    def _is_young(self, shard: int, now_ms: int) -> bool:
+        return 0 <= now_ms - self._seen_ms[shard] < self._ttl_ms
 
     def _count_short(self, amounts: Amounts) -> int:
         count = 0

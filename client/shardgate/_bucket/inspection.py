@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from shardgate_core.arithmetic import balance
 from shardgate_core.shards import Family
 from shardgate_core.state import OWN_USE, BucketState, Writer
-from shardgate_core.transitions import first_shard
+from shardgate_core.transitions import first_shard, pause_end_ms
 from shardgate_core.units import from_nano
 
 from .._model.amounts import sum_amounts
@@ -23,6 +23,7 @@ def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) 
     )
     hold = reading.states[0].hold
     is_on_hold = hold.count_at(now_ms) > 1
+    paused_ms = max(pause_end_ms(state, sizing, now_ms) for state in reading.states)
     return Status(
         entity_id=spec.key.entity_id,
         resource=spec.key.resource,
@@ -31,8 +32,13 @@ def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) 
         shards=tuple(_shard_status(s, now_ms) for s in reading.projected(now_ms) if s.is_stored),
         disabled=disabled,
         hold_shard_count=hold.shard_count if is_on_hold else None,
-        hold_until=datetime.fromtimestamp(hold.until_ms / 1000, UTC) if is_on_hold else None,
+        hold_until=_moment(hold.until_ms) if is_on_hold else None,
+        paused_until=_moment(paused_ms) if paused_ms else None,
     )
+
+
+def _moment(time_ms: int) -> datetime:
+    return datetime.fromtimestamp(time_ms / 1000, UTC)
 
 
 def _zero_status(spec: BucketSpec, limit: Limit) -> LimitStatus:

@@ -81,12 +81,14 @@ class Debit(Withdrawal):
         return covers(available, self.amounts)
 
     def may_take(self, part: Amounts, state: BucketState) -> bool:
-        return not state.held and covers(balances(state, state.refilled_ms), part)
+        is_open = not (state.held or state.paused_until_ms)
+        return is_open and covers(balances(state, state.refilled_ms), part)
 
     def divide(self, amounts: Amounts, states: Sequence[BucketState]) -> Parts:
         available = [balances(state, state.refilled_ms) for state in states]
         total = {name: sum(held[name] for held in available) for name in available[0]}
-        return _parts(amounts, states) if covers(total, amounts) else {}
+        is_paused = any(state.paused_until_ms for state in states)
+        return _parts(amounts, states) if covers(total, amounts) and not is_paused else {}
 
     def unwanted(self, receipts: Sequence[Receipt]) -> Sequence[Receipt]:
         return receipts

@@ -29,6 +29,8 @@ def status(
     if options.as_json:
         return
     for bucket in found:
+        if bucket.paused_until:
+            output.say(f"{bucket.resource!r} is paused until {bucket.paused_until:%F %T} UTC.")
         if bucket.hold_shard_count and bucket.hold_until:
             hold = output.hold(bucket.hold_shard_count, bucket.hold_until)
             output.say(f"A hold keeps {bucket.resource!r} on at least {hold}.")

@@ -72,6 +72,26 @@ class AsyncRateLimiter(BaseLimiter):
         request = make_request(entity_id, resource, consume, limits, also, wait)
         return _Acquiring(self._acquire(request, check_flag("refund_on_error", refund_on_error)))
 
+    async def charge(
+        self,
+        entity_id: str,
+        resource: str,
+        consume: Mapping[str, float],
+        *,
+        limits: Iterable[Limit] | None = None,
+        also: Mapping[str, Mapping[str, float]] | None = None,
+    ) -> None:
+        """As `RateLimiter.charge`."""
+        request = make_request(entity_id, resource, consume, limits, also)
+        await self._change_lease(self._charging(request))
+
+    async def pause(self, entity_id: str, resource: str, seconds: float) -> None:
+        """As `RateLimiter.pause`."""
+        operation = self._pausing(entity_id, resource, seconds)
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            await runtime.finish_async(operation(engine), self._settings.timeout)
+
     async def peek(
         self, entity_id: str, resource: str, *, limits: Iterable[Limit] | None = None
     ) -> Status:

@@ -11,9 +11,10 @@ from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
 from shardgate_core.state import Writer
 from shardgate_core.table import Environment
 
+from .._admission import adjustment
 from .._admission.engine import Engine
 from .._admission.ledger import Ledger
-from .._admission.request import Request
+from .._admission.request import Request, make_chain_key
 from .._model.errors import (
     OutOfCredits,
     RateLimitExceeded,
@@ -23,12 +24,15 @@ from .._model.errors import (
 )
 from .._model.events import Decision, Event
 from .._model.settings import DEFAULT_WCU_PER_SECOND, OnUnavailable, Settings
+from .._model.validation import check_number, check_resource, to_ms
 from .._runtime.connection import Connection, TransportName
 from .._runtime.interface import Backend, NoAnswer, Runtime
 from .._runtime.process import PerProcess
+from .lease import Operation
 
 logger = logging.getLogger("shardgate")
 
+_LONGEST_PAUSE_SECONDS: Final = 86_400
 _DECISIONS: Final[dict[type, Decision]] = {
     type(None): "admitted",
     RateLimitExceeded: "refused",
@@ -108,6 +112,15 @@ class BaseLimiter:
         engine = Engine(Environment(connection.table_name, Writer.CLIENT, *timing), self._settings)
         runtime = backend.new_runtime(connection.most_calls, engine.context.breaker.on_reply)
         return Started(runtime, engine)
+
+    def _charging(self, request: Request) -> Operation:
+        return lambda engine: adjustment.charge(engine.context, request)
+
+    def _pausing(self, entity_id: str, resource: str, seconds: float) -> Operation:
+        chain_key = make_chain_key(entity_id, (check_resource(resource, may_span=False),), None)
+        duration_ms = to_ms(check_number("seconds", seconds, most=_LONGEST_PAUSE_SECONDS))
+        until_ms = round(self._clock() * 1000) + duration_ms
+        return lambda engine: engine.pause(chain_key, until_ms)
 
     @contextmanager
     def _if_unanswered(self, *, raises: bool) -> Iterator[None]:

@@ -49,6 +49,26 @@ class RateLimiter(BaseLimiter):
             self._end_without_lease(started, request, error)
             raise
 
+    def charge(
+        self,
+        entity_id: str,
+        resource: str,
+        consume: Mapping[str, float],
+        *,
+        limits: Iterable[Limit] | None = None,
+        also: Mapping[str, Mapping[str, float]] | None = None,
+    ) -> None:
+        """Debit work that is already done. This never refuses, and may leave debt."""
+        request = make_request(entity_id, resource, consume, limits, also)
+        self._change_lease(self._charging(request))
+
+    def pause(self, entity_id: str, resource: str, seconds: float) -> None:
+        """Have every process refuse the entity this resource for at least so long."""
+        operation = self._pausing(entity_id, resource, seconds)
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            runtime.finish(operation(engine), self._settings.timeout)
+
     def peek(
         self, entity_id: str, resource: str, *, limits: Iterable[Limit] | None = None
     ) -> Status:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Final, NamedTuple, Self
 
 from shardgate_core.errors import ShardgateError
 
 from .headers import rate_limit_headers, retry_after
 from .status import LimitStatus
+
+# Stands for a limit's name where a pause refused. No limit can have it.
+PAUSE: Final = "(paused)"
 
 
 class Cause(NamedTuple):
@@ -57,6 +60,8 @@ class RateLimitExceeded(Denied):
         short = [
             _shortage(status) for status in self.statuses if status.exceeded and status.can_refuse
         ]
+        if (cause := self._cause) and cause.limit_name == PAUSE:
+            short.append(f"{cause.resource!r} is paused for {cause.entity_id!r}")
         reasons = "; ".join(short) or "the tokens in stock are spoken for"
         return f"rate limit exceeded: {reasons}; retry in {self.retry_after_seconds:g} s"
 
@@ -64,7 +69,7 @@ class RateLimitExceeded(Denied):
         return f"RateLimitExceeded(retry_after_seconds={self.retry_after_seconds})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.retry_after_seconds, self.statuses)
+        return type(self), (self.retry_after_seconds, self.statuses), {"_cause": self._cause}
 
 
 def _shortage(status: LimitStatus) -> str:

@@ -57,6 +57,7 @@ class Status:
     # While a hold from `grow_shards` lasts, the bucket is not merged below this count.
     hold_shard_count: int | None = None
     hold_until: datetime | None = None
+    paused_until: datetime | None = None
 
     @property
     def limits(self) -> dict[str, LimitStatus]:

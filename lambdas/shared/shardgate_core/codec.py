@@ -45,7 +45,16 @@ _REQUIRED_ATTRIBUTES: Final = frozenset(
 )
 _STAMP: Final = re.compile(r"\d+\.\d+\.\d+\.\d+:[^@]*(@\w+\.\d+)?$")
 _WRITERS: Final = frozenset(Writer)
-_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {"ttl", "cu", "bz", "hc", "hu", FINE, FEATURES}
+_FIXED_ATTRIBUTES: Final = _REQUIRED_ATTRIBUTES | {
+    "ttl",
+    "cu",
+    "pu",
+    "bz",
+    "hc",
+    "hu",
+    FINE,
+    FEATURES,
+}
 _DIGITS: Final = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
@@ -98,7 +107,12 @@ def encode(state: BucketState) -> Item:
         item[TOKENS + name] = amount(limit.tokens)
     for counter, total in state.counters.items():
         item[counter] = amount(total)
-    return item | encode_format(is_fine=state.is_fine, has_features=FEATURES in item)
+    return item | encode_format(is_fine=state.is_fine, has_features=has_features(state))
+
+
+def has_features(state: BucketState) -> bool:
+    """Whether it uses any of format 2 but fine amounts."""
+    return bool(state.paused_until_ms or pack_features(state))
 
 
 def encode_format(*, is_fine: bool, has_features: bool) -> Item:
@@ -130,7 +144,7 @@ def encode_generation(state: BucketState) -> Item:
 
 def encode_optional(state: BucketState) -> Item:
     """What bears on merging, and what format 2 added to limits. Most shards have none of it."""
-    numbers = {"bz": state.busy_ms, "cu": state.claimed_until_ms}
+    numbers = {"bz": state.busy_ms, "cu": state.claimed_until_ms, "pu": state.paused_until_ms}
     if state.hold.until_ms:
         numbers |= {"hc": state.hold.shard_count, "hu": state.hold.until_ms}
     attributes = {attribute: number(value) for attribute, value in numbers.items() if value}
@@ -194,6 +208,7 @@ def _decode(item: Item) -> BucketState:
         split_off=None if split_off is None else dict(zip(limits, split_off, strict=True)),
         held=bool(held),
         claimed_until_ms=int(item["cu"]["N"]) if "cu" in item else 0,
+        paused_until_ms=int(item["pu"]["N"]) if "pu" in item else 0,
         busy_ms=int(item["bz"]["N"]) if "bz" in item else 0,
         hold=Hold(int(item["hc"]["N"]), int(item["hu"]["N"])) if "hu" in item else NO_HOLD,
         is_fine=FINE in item,

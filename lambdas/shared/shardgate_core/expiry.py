@@ -19,7 +19,7 @@ def expiry_ms(state: BucketState) -> int:
         return state.refilled_ms + _TOMBSTONE_LIFE_MS
     if state.shard_count > 1:
         return NEVER_MS
-    last_debit_ms = max(state.valid_until_ms, state.refilled_ms)
+    last_debit_ms = max(state.valid_until_ms, state.refilled_ms, state.paused_until_ms)
     expires_ms = last_debit_ms
     for limit in state.limits.values():
         rule = limit.rule

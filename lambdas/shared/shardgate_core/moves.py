@@ -77,7 +77,10 @@ def _absorb(state: BucketState, absorbed: Sequence[BucketState], count: int) -> 
     """`absorbed` has the shard itself, and all that descend from it beyond `count`."""
     hold = state.hold if state.hold.shard_count <= count and count > 1 else NO_HOLD
     heir = state._replace(shard_count=min(count, state.shard_count), busy_ms=0, hold=hold)
-    heir = heir._replace(is_fine=any(other.is_fine for other in absorbed))
+    heir = heir._replace(
+        is_fine=any(other.is_fine for other in absorbed),
+        paused_until_ms=max(other.paused_until_ms for other in absorbed),
+    )
     limits, counters = {}, Counter[str]()
     for name in dict.fromkeys(name for other in absorbed for name in other.limits):
         # A shard lacks a dormant limit only if it is full.

@@ -168,6 +168,7 @@ class BucketState(NamedTuple):
     split_off: Amounts | None = None  # balances of the newest child, until it is seen to exist
     held: bool = False  # closed until the shards have pooled their debts, or merged
     claimed_until_ms: int = 0  # by a merge, which others leave to finish until then
+    paused_until_ms: int = 0
     busy_ms: int = 0  # of shard 0: when its writes last called for its shards
     hold: Hold = NO_HOLD  # of shard 0
     is_fine: bool = False  # it has met an amount that is not in whole thousandths
@@ -227,7 +228,7 @@ class BucketState(NamedTuple):
     @property
     def valid_until_ms(self) -> int:
         """`vu`: when the fast path closes."""
-        if self.held or self.unopened_quotas:
+        if self.held or self.unopened_quotas or self.paused_until_ms > self.refilled_ms:
             return 0
         return min(self.boundary_ms, self.refilled_ms + _FAST_PATH_LIFE_MS)
 

@@ -82,9 +82,20 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
             limits[name] = kept
     epoch = max(state.epoch, sizing.epoch)
     changed = state._replace(
-        stamp=sizing.stamp, epoch=epoch, refilled_ms=at_ms, held=held, expires_ms=NEVER_MS
+        stamp=sizing.stamp,
+        epoch=epoch,
+        refilled_ms=at_ms,
+        held=held,
+        expires_ms=NEVER_MS,
+        paused_until_ms=pause_end_ms(state, sizing, at_ms),
     )
     return with_limits(changed, limits)
+
+
+def pause_end_ms(state: BucketState, sizing: Sizing, now_ms: int) -> int:
+    """0 unless the shard is paused. A reset ends a pause."""
+    is_paused = state.paused_until_ms > now_ms and sizing.epoch <= state.epoch
+    return state.paused_until_ms if is_paused else 0
 
 
 def open_quotas(state: BucketState, ends_ms: Mapping[str, int]) -> BucketState:

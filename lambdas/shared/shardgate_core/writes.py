@@ -16,7 +16,6 @@ from .arithmetic import balance
 from .codec import REFUNDED, TOKENS, WRITE_ID_ATTRIBUTES, slot_key
 from .expression import Update
 from .keys import BucketKey, Item
-from .packing import pack_features
 from .schema import ESSENTIAL_ATTRIBUTE, NEWEST_FORMAT, TTL_ATTRIBUTE
 from .state import HOUR_MS, NOTHING, Amounts, BucketState, Delta, LimitState, Rule, Writer
 from .transitions import refined
@@ -292,7 +291,7 @@ def _would_cost_accrual(state: BucketState, limit: LimitState, now_ms: int) -> b
 def _raise_format(update: Update, after: BucketState | None = None) -> None:
     if update.has_fine_amount or after:
         is_fine = update.has_fine_amount or bool(after and after.is_fine)
-        has_features = bool(after and pack_features(after))
+        has_features = bool(after and codec.has_features(after))
         for name, value in codec.encode_format(is_fine=is_fine, has_features=has_features).items():
             update.set(name, value)
 

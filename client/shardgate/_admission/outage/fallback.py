@@ -74,6 +74,8 @@ class Fallback:
             flood := refusal_of_flood(claims, unpaid, self._wcu_per_second, now_ms)
         ):
             raise flood
+        if paused := {c: pause for c in unpaid if (pause := c.known_pause(now_ms))}:
+            raise refused(claims, paused, now_ms)
         if refusals := self._take(unpaid, tallies, now_ms):
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
                 return None  # too large for this process's fraction, not for the limit
