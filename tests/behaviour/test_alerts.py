@@ -141,7 +141,6 @@ def test_an_organisation_s_budget_on_every_resource_alerts_as_its_own(w, bus):
 @pytest.mark.parametrize("shards", [1, 4])
 def test_credits_alert_once_for_each_top_up(w, bus, shards):
     w.admin.set_limits([CREDITS])
-    w.limiter.acquire("e", "r", {"usd": 0})
     w.admin.grow_shards("e", "r", shards)
     assert bus.after() == []  # they have never had any
     w.admin.top_up("e", "r", {"usd": 10})
@@ -191,3 +190,19 @@ def test_below_its_thresholds_one_shard_costs_the_aggregator_no_call(w, bus):
     w.wire.take_calls()
     w.aggregate(records)
     assert w.wire.take_calls() == []
+
+
+def test_credits_that_never_reach_their_threshold_alert_once(w, bus):
+    w.admin.set_limits([CREDITS])
+    w.admin.top_up("e", "r", {"usd": 4})
+    assert bus.after(1) == [(5, 4)]
+    w.admin.top_up("e", "r", {"usd": 1})
+    assert bus.after(3) == []
+
+
+def test_an_entity_that_is_deleted_and_made_again_alerts_again(w, bus):
+    w.admin.create_entity("e")
+    assert bus.after(80) == [(0.8, 20)]
+    w.admin.delete_entity("e")
+    w.clock.advance(61)
+    assert bus.after(80) == [(0.8, 20)]

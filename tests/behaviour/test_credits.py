@@ -200,3 +200,69 @@ def test_local_mode_spends_a_fraction_of_what_it_last_saw(shardgate_sandbox):
         for entity in ("e", "unseen"):
             with pytest.raises(RateLimiterUnavailable):
                 limiter.acquire(entity, "r", ONE)
+
+
+FREE = Limit.quota("usd", 5, reset="month")
+
+
+def test_a_spell_as_a_shadow_forgives_no_debt(w):
+    w.limiter.charge("e", "r", {"usd": 60})
+    for limit in (Limit.credits("usd", shadow=True), CREDITS):
+        w.admin.set_limits([limit])
+        paid_for(w.new_limiter(), 1)
+    assert w.balance("usd") == -50
+
+
+@pytest.mark.parametrize("shard_count", [1, 4])
+def test_a_process_that_knows_the_former_plan_is_held_to_the_credits(single, shard_count):
+    w = single
+    w.admin.set_limits([FREE])
+    w.admin.grow_shards("e", "r", shard_count)
+    assert paid_for(w.limiter, 1) == 1
+    w.admin.set_limits([CREDITS])
+    w.admin.top_up("e", "r", {"usd": 2})
+    assert paid_for(w.new_limiter(), 1) == 1
+    assert paid_for(w.limiter, 1, {"usd": 3}) == 0
+    assert (paid_for(w.limiter, 2), w.balance("usd")) == (1, 0)
+
+
+@pytest.mark.parametrize(("before", "after", "left"), [(CREDITS, FREE, -3), (FREE, CREDITS, 2)])
+def test_what_is_settled_after_a_change_of_plan_is_charged_to_the_new_one(w, before, after, left):
+    w.admin.set_limits([before])
+    lease = w.limiter.acquire("e", "r", ONE)
+    w.admin.set_limits([after])
+    assert paid_for(w.new_limiter(), 1) == 1
+    for _ in range(2):
+        lease.settle({"usd": 8})
+    assert (w.balance("usd"), w.admin.usage("e")[0].consumed) == (left, {"usd": 9})
+    lease.release()
+    assert (w.balance("usd"), w.admin.usage("e")[0].consumed) == (left, {"usd": 1})
+
+
+def test_they_can_be_bought_under_a_bypass(single):
+    w = single
+    w.admin.set_limits([CREDITS])
+    w.admin.set_bypass("e")
+    w.admin.top_up("e", "r", {"usd": 3})
+    assert paid_for(w.limiter, 5) == 5
+    w.admin.set_bypass("e", bypass=False)
+    assert paid_for(w.new_limiter(), 5) == 3
+
+
+def test_they_cannot_be_passed_in_limits(w):
+    with pytest.raises(ValueError, match="must be stored"):
+        w.limiter.acquire("e", "r", ONE, limits=[CREDITS])
+
+
+def test_local_mode_has_its_fraction_in_each_outage(shardgate_sandbox):
+    box = shardgate_sandbox
+    box.admin().set_limits([CREDITS])
+    box.admin().top_up("e", "r", {"usd": 101})
+    limiter = box.limiter(on_unavailable="local")
+    for expected in (10, 9):
+        box.advance(5)
+        assert paid_for(limiter, 1) == 1
+        with box.outage():
+            assert paid_for(limiter, expected) == expected
+            with pytest.raises(RateLimiterUnavailable):
+                limiter.acquire("e", "r", ONE)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from shardgate import Limit, RateLimitExceeded
+from shardgate import Limit, OutOfCredits, RateLimitExceeded
 from tests.support.crowd import Crowd, python_calls
 
 ONE = {"n": 1}
@@ -150,3 +150,29 @@ def test_a_waiter_s_refusal_is_its_own(box, is_known):
     }
     assert refusal.retry_after_seconds == 66
     assert "'a'" not in str(refusal)
+
+
+@pytest.mark.parametrize(
+    ("amounts", "outcome"), [({"other": 1, "seen": 1}, "admitted"), ({"n": 1, "usd": 50}, "402")]
+)
+def test_a_line_holds_up_neither_another_limit_nor_a_lack_of_credits(
+    shardgate_sandbox, amounts, outcome
+):
+    box = shardgate_sandbox
+    trial = Limit.per_minute("trial", 1000, measures="seen", shadow=True)
+    limits = [Limit.per_minute("n", 60), Limit.per_minute("other", 60), trial, Limit.credits("usd")]
+    box.admin().set_limits(limits)
+    limiter = box.async_limiter()
+
+    async def answer_beside_a_waiter():
+        await limiter.acquire("e", "r", {"n": 60})
+        waiter = asyncio.ensure_future(limiter.acquire("e", "r", {"n": 60, "seen": 1}, wait=100))
+        await asyncio.sleep(0)
+        try:
+            return await limiter.acquire("e", "r", amounts, wait=5) and "admitted"
+        except OutOfCredits:
+            return "402"
+        finally:
+            await waiter
+
+    assert asyncio.run(answer_beside_a_waiter()) == outcome

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardgate import Limit
+from shardgate import Limit, ResourceDisabled
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def w(shardgate, single):
 def test_why_marks_the_level_that_refuses_and_lists_only_what_bears_on_it(shardgate, w, line):
     answer = shardgate(f"{line} --json").json
     assert sorted(
-        (x["entity_id"], x["name"], x["balance"], x["refuses"], x["refused"])
+        (x["entity_id"], x["name"], x["status"]["balance"], x["refuses"], x["refused"])
         for x in answer["balances"]
     ) == [("key", "n", 97, False, 0), ("key", "trial", 0, False, 2), ("org", "n", 0, True, 5)]
     assert [(x["action"], x["entity_id"]) for x in answer["changes"]] == [
@@ -42,13 +42,15 @@ def test_why_marks_the_level_that_refuses_and_lists_only_what_bears_on_it(shardg
     [marked] = [row for row in screen.splitlines() if row.strip().startswith("refuses")]
     assert "plan pro" in marked.replace("'", "")
     assert "stranger" not in screen
-    assert len(screen.splitlines()) <= 30
+    assert len(screen.splitlines()) <= 20
 
 
 def test_why_says_when_nothing_refuses_or_the_id_is_unknown(shardgate, w):
     assert "Never seen 'kye'" in shardgate("why kye r").out
     w.admin.create_entity("new")
-    assert shardgate("why new r").out.startswith("No stored limit is refusing 'new'")
+    assert shardgate("why new r").out.startswith("No stored limit applies to 'new' on 'r'")
+    assert shardgate("why new unused").out.startswith("No limit of 'new' is empty")
+    assert shardgate("why new ''").code == 2
     w.admin.top_up("org", "*", {"n": 2})
     assert shardgate("why key").out.startswith("Refused lately: 'n' of 'org' on '*'")
 
@@ -60,6 +62,32 @@ def test_why_names_a_kill_switch_a_zero_limit_and_spent_credits(shardgate, w):
     w.admin.set_limits([Limit.per_day("none", 0), Limit.credits("usd")], "free")
     balances = shardgate("why free r --json").json["balances"]
     assert [(x["name"], x["refuses"]) for x in balances] == [("none", True), ("usd", True)]
+    assert "'none' of 'free' on 'r' is 0, which means no access" in shardgate("why free r").out
+
+
+def test_a_rate_is_empty_below_one_token_only_if_requests_take_whole_ones(shardgate, single):
+    single.admin.set_limits([Limit.per_day("usd", 1), Limit.per_day("n", 2)])
+    single.limiter.acquire("e", "r", {"usd": 0.01, "n": 2})
+    balances = shardgate("why e --json").json["balances"]
+    assert [(x["name"], x["refuses"]) for x in balances] == [("n", True), ("usd", False)]
+
+
+def test_why_finds_a_disabled_resource_a_pause_and_a_refusal_on_another_resource(shardgate, w):
+    w.admin.disable(resource="off")
+    with pytest.raises(ResourceDisabled):
+        w.limiter.acquire("fresh", "off", {"n": 1})
+    w.limiter.pause("stranger", "other", 600)
+    w.limiter.close()
+    assert shardgate("why fresh").out.startswith("A kill switch refuses 'fresh' on 'off'")
+    paused, elsewhere = shardgate("why stranger other").out.splitlines()[:2]
+    assert paused.startswith("Refused now: 'other' is paused for 'stranger' until")
+    assert elsewhere.startswith("Refused lately, 1 time, by something not in this table")
+
+
+def test_why_says_when_it_stopped_searching_for_changes(shardgate, w, monkeypatch):
+    assert "namespace's last" not in shardgate("why key").out
+    monkeypatch.setattr("shardgate._cli.diagnosis.CHANGES_SEARCHED", 2)
+    assert "namespace's last" in shardgate("why key").out
 
 
 @pytest.mark.parametrize("line", ["refusals", "top --refused"])

@@ -82,6 +82,7 @@ def test_as_shipped_it_echoes_and_gives_back_what_the_estimate_overstated(single
         response = client.post(PATH, **ask(prompt="one two three"))
     assert response.text == "one two three \n"
     assert '"tpm";a=1897' in response.headers["RateLimit"]
+    assert "usd" not in response.headers["RateLimit"]  # which would show as none left
     assert admin.status("acme", "*").limits["usd"].balance == 0.149991
 
 

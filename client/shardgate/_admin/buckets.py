@@ -13,7 +13,7 @@ from shardgate_core.state import BucketState
 
 from .._bucket.inspection import status_of
 from .._model.status import Status
-from .._model.validation import format_nano, suggestion
+from .._model.validation import format_nano
 from .._policy.chain import Chain
 from .._policy.documents import Level, Scope
 from .._policy.spec import read_policy, spec_for
@@ -89,10 +89,7 @@ def reset_limit(context: AdminContext, key: BucketKey, name: str) -> Flow[None]:
     root = yield from shards.read_one(table, key, 0)
     rules = {r.limit_name: r for r in spec.sizing_as_stored(root).rules_at(context.env.now_ms())}
     if name not in rules:
-        raise ConfigurationError(
-            f"{key.entity_id!r} has no limit named {name!r} on {key.resource!r} to reset."
-            + suggestion(name, rules)
-        )
+        raise top_ups.no_such_limit(spec, name, rules)
     if rules[name].is_credits:
         raise ConfigurationError(f"{name!r} is credits, which only top_up changes")
 

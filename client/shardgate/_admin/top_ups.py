@@ -1,6 +1,7 @@
 """Adding tokens to a bucket, or taking credits back, at most once for each idempotency key."""
 
 import json
+from collections.abc import Collection
 from typing import Final
 
 from shardgate_core import shards, transitions, writes
@@ -9,16 +10,17 @@ from shardgate_core.effects import Flow
 from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import BucketKey, Item, Kind, item_key, partition
 from shardgate_core.schema import FORMAT_VERSION
-from shardgate_core.state import CREDITS, NO_DELTA, Amounts, BucketState, Rule
+from shardgate_core.state import CREDITS, NO_DELTA, Amounts, BucketState, LimitState, Rule
 from shardgate_core.table import Table
 from shardgate_core.units import from_nano, to_json
 
 from .._bucket.buckets import Buckets
+from .._model.limit import rule_at
 from .._model.settings import Settings
 from .._model.validation import suggestion
 from .._policy.cache import PolicyCache, PolicyLoader
 from .._policy.documents import Scope
-from .._policy.spec import read_policy, spec_for
+from .._policy.spec import BucketSpec, read_policy, spec_for
 from . import audit, policies
 from .context import AdminContext
 from .shard_items import stored_root
@@ -49,7 +51,10 @@ def _try(
     scope, found = Scope(key.entity_id, key.resource), (yield from read_policy(table, key))
     spec = stored_spec = spec_for(key, found)
     stored = yield from shards.read_one(table, key, 0)
-    tokens = _by_rule(key, amounts, spec.sizing_as_stored(stored).rules_at(table.env.now_ms()))
+    # Credits are paid for, so they can be added while a bypass keeps them out of force.
+    credits = [rule_at(limit, 0) for limit in spec.policy.limits.values() if limit.is_credits]
+    rules = (*credits, *spec.sizing_as_stored(stored).rules_at(table.env.now_ms()))
+    tokens = _by_rule(spec, amounts, rules)
     document, actions = found[scope.subject], [audit.put_new(receipt)]
     level = document.level(scope.level_key)
     if not (level.topped_up or all(name.startswith(CREDITS) for name in tokens)):
@@ -60,6 +65,10 @@ def _try(
     if spec.is_older_than(root):
         return False
     current = transitions.advance(root, spec.sizing_as_stored(root), table.env.now_ms())
+    unused = {
+        x.name: LimitState(x, 0, dormant=True) for x in credits if x.name not in current.limits
+    }
+    current = current._replace(limits={**current.limits, **unused})
     after = transitions.top_up(current, tokens, (yield from _funded(table, current, tokens)))
     write = writes.rewrite(root, after, NO_DELTA, shards.new_write_id(table))
     added = {name: from_nano(amount) for name, amount in amounts.items()}
@@ -67,21 +76,26 @@ def _try(
     return (yield from audit.commit(context, table, change, [*actions, ("Update", write.params)]))
 
 
-def _by_rule(key: BucketKey, amounts: Amounts, rules: tuple[Rule, ...]) -> Amounts:
+def no_such_limit(spec: BucketSpec, name: str, known: Collection[str]) -> ConfigurationError:
+    whose = f"{spec.key.entity_id!r} on {spec.key.resource!r}"
+    if name not in spec.policy.limits:
+        return ConfigurationError(f"{whose} has no limit named {name!r}." + suggestion(name, known))
+    why = "a bypass is on" if spec.policy.bypass else "it is 0"
+    return ConfigurationError(f"the limit {name!r} of {whose} has no balance while {why}")
+
+
+def _by_rule(spec: BucketSpec, amounts: Amounts, rules: tuple[Rule, ...]) -> Amounts:
     by_name = {rule.limit_name: rule for rule in rules}
     for name, amount in amounts.items():
         if name not in by_name:
-            raise ConfigurationError(
-                f"{key.entity_id!r} has no limit named {name!r} on {key.resource!r} to top up."
-                + suggestion(name, by_name)
-            )
+            raise no_such_limit(spec, name, by_name)
         if amount < 0 and not by_name[name].is_credits:
             raise ValueError(f"only credits can be taken back, and {name!r} is not credits")
     return {by_name[name].name: amount for name, amount in amounts.items()}
 
 
 def _funded(table: Table, root: BucketState, tokens: Amounts) -> Flow[list[str]]:
-    """The credits that this will leave at or above their alert, over the whole bucket."""
+    """The credits that have their first top-up, or that this leaves at or above their alert."""
     names = [name for name, n in tokens.items() if n > 0 and name.startswith(CREDITS)]
     family = {0: root}
     if root.shard_count > 1 and any(root.limits[name].rule.alerts for name in names):
@@ -89,7 +103,8 @@ def _funded(table: Table, root: BucketState, tokens: Amounts) -> Flow[list[str]]
     return [
         name
         for name in names
-        if tokens[name] + sum(s.limits[name].tokens for s in family.values() if name in s.limits)
+        if not root.limits[name].fundings
+        or tokens[name] + sum(s.limits[name].tokens for s in family.values() if name in s.limits)
         >= max(root.limits[name].rule.alerts, default=0)
     ]
 

@@ -12,9 +12,10 @@ from shardgate_core.state import Amounts
 from shardgate_core.table import Table
 from shardgate_core.units import from_nano
 
-from .._bucket.receipts import carve
+from .._bucket.receipts import Receipt, carve
 from .._bucket.withdrawals import Charge
 from .._model.amounts import less, negated, positive
+from .._model.errors import MeasuresChanged
 from .._policy.chain import Demand
 from .._policy.measures import spare
 from .context import Context
@@ -147,5 +148,23 @@ def _charge(context: Context, account: Account, amounts: Amounts, deadline: floa
     charge = Charge(amounts, account.link.meter, deadline)
     result = yield from context.buckets.withdraw(account.link.spec, charge)
     account.receipts = [*account.receipts, *result.receipts]
-    if isinstance(result.failure, Exception):
+    if isinstance(result.failure, MeasuresChanged):
+        yield from _charge_as_measured_now(context, account, charge)
+    elif isinstance(result.failure, Exception):
         raise result.failure
+
+
+def _charge_as_measured_now(context: Context, account: Account, charge: Charge) -> Flow[None]:
+    """The lease's own limits are out of date, so a later refund of this corrects only usage."""
+    old, table = charge.meter, Table(context.env, charge.deadline)
+    failure: object = MeasuresChanged()
+    while isinstance(failure, MeasuresChanged):
+        spec = yield from context.loader.reload_spec(table, account.link.spec)
+        meter = old._replace(measures=spec.policy.measures)
+        amounts = meter.measures.from_other(old.measures, charge.amounts)
+        result = yield from context.buckets.withdraw(spec, Charge(amounts, meter, charge.deadline))
+        failure = result.failure
+    if isinstance(failure, Exception):
+        raise failure
+    receipt = Receipt(result.receipts[0].state, {}, charge.amounts, old)
+    account.receipts = [*account.receipts, receipt]

@@ -13,6 +13,7 @@ from shardgate_core.table import Table
 
 from .._bucket.reading import Refusal
 from .._bucket.withdrawals import Cost, Result
+from .._model.errors import MeasuresChanged
 from .._policy.chain import Chain
 from .claims import failure_of, reserve_all, undo_all
 from .context import Context
@@ -35,6 +36,9 @@ def admit(context: Context, request: Request) -> Flow[Ledger]:
     """Raises `Refused`, or the error that the caller is to get. Nothing is then left reserved."""
     try:
         attempt = yield from _try(context, request)
+        while isinstance(attempt.failure, MeasuresChanged):
+            yield from undo_all(attempt.results, request.deadline)
+            attempt = yield from _try(context, request)
     except RateLimiterUnavailable as error:
         attempt = _Attempt(error)
     if attempt.failure is None:

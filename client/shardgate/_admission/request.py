@@ -48,9 +48,11 @@ class Request:
 def make_chain_key(
     entity_id: str, resources: tuple[str, ...], limits: Iterable[Limit] | None
 ) -> ChainKey:
-    return ChainKey(
-        check_entity_id(entity_id), resources, () if limits is None else check_limits(limits)
-    )
+    inline = () if limits is None else check_limits(limits)
+    for limit in inline:
+        if limit.is_credits:
+            raise ValueError(f"{limit.name!r} is credits, which must be stored to be topped up")
+    return ChainKey(check_entity_id(entity_id), resources, inline)
 
 
 def make_request(

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from shardgate_core.arithmetic import accrual_ms
 from shardgate_core.effects import Flow, Signal, Wait
 from shardgate_core.keys import BucketKey
-from shardgate_core.state import Amounts
+from shardgate_core.state import CREDITS, Amounts
 from shardgate_core.transitions import first_shard
 
 from .._bucket.reading import Refusal
@@ -58,6 +58,10 @@ class _Line:
     def remove(self, waiter: _Waiter) -> None:
         del self.waiters[self._position(waiter)]
         self.wanted = less(self.wanted, waiter.amounts)
+
+    def competes_with(self, amounts: Amounts) -> bool:
+        wanted_first = self.waiters[0].amounts
+        return any(rule.name in amounts and rule.name in wanted_first for rule in self._rules)
 
     def wanted_up_to(self, waiter: _Waiter) -> Amounts:
         """By it and those ahead of it. It is nearly always close to one end of the line."""
@@ -143,9 +147,11 @@ class WaitingRoom:
         context, request = self._context, waiter.request
         chain = context.policies.last_known_chain(request.chain_key) if self._lines else None
         claims = claims_of(chain, request.demand, context.buckets) if chain else []
+        if any(_may_lack_credits(claim, context.env.now_ms()) for claim in claims):
+            return  # no wait would help
         for claim in claims:
             line = self._lines.get(claim.link.spec.key)
-            if line and claim.enforced.keys() & line.waiters[0].amounts.keys():
+            if line and line.competes_with(claim.enforced):
                 waiter.claims = claims
                 self._enter(waiter, line, claim.enforced)
                 return
@@ -176,6 +182,12 @@ class WaitingRoom:
             del self._lines[line.key]
         elif was_head and (nudge := line.waiters[0].request.nudge):
             nudge.set(None)
+
+
+def _may_lack_credits(claim: TokenClaim, now_ms: int) -> bool:
+    seen = claim.last_seen(now_ms)
+    credits = {name: n for name, n in claim.enforced.items() if name.startswith(CREDITS)}
+    return any(not seen.states or seen.total(name) < amount for name, amount in credits.items())
 
 
 def _pause(request: Request, deadline: float) -> Flow[None]:

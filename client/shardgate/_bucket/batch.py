@@ -9,6 +9,7 @@ from shardgate_core.effects import Flow
 from shardgate_core.shards import Family, HotKey
 from shardgate_core.state import BUCKET_MISSING, MAX_SHARD_COUNT, Amounts, BucketState
 
+from .._model.errors import MeasuresChanged
 from .._model.events import Route
 from . import resharding, sampling, shadows, steps
 from .bucket import Bucket
@@ -36,6 +37,7 @@ class Batch:
         self._give_back = give_back
         self._began = bucket.table.env.monotonic()
         self._route: Route = "local"
+        self._first_spec = bucket.spec
         self._doubled_to: int | None = None  # until a result has told of it
 
     def serve(self) -> Flow[None]:
@@ -221,9 +223,13 @@ class Batch:
             each for each in self._withdrawals if not (each.done.is_set or each.is_abandoned)
         ]
         bucket, spec = self._bucket, self._bucket.spec
-        if not (spec.policy.disabled or spec.policy.zero or bucket.view.paused_until_ms):
+        if spec is not self._first_spec:
+            for each in pending:
+                if spec.policy.measures.has_more_limits_on(each.meter.measures, each.amounts):
+                    self._finish(each, failure=MeasuresChanged())
+        elif not (spec.policy.disabled or spec.policy.zero or bucket.view.paused_until_ms):
             return pending
-        for debit in debits_among(pending):
+        for debit in debits_among(each for each in pending if not each.done.is_set):
             if failure := spec.denial(debit.amounts) or bucket.pause(debit.amounts):
                 self._finish(debit, failure=failure)
         return [each for each in pending if not each.done.is_set]

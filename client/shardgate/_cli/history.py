@@ -33,6 +33,11 @@ def audit_cells(x: AuditEntry) -> output.Row:
     return f"{x.at:%Y-%m-%d %H:%M:%S}", x.actor, x.action, x.entity_id, x.resource, _summary(x)
 
 
+def audit_line(x: AuditEntry) -> str:
+    where = "/".join(filter(None, [x.entity_id, x.resource]))
+    return f"{x.at:%m-%d %H:%M}  {x.actor}: {x.action} {where + ' ' * bool(where)}({_summary(x)})"
+
+
 def _limit_or_json(fields: dict[str, Any]) -> Limit | str:
     try:
         return limit_from_json(fields)

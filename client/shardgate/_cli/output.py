@@ -110,6 +110,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Row]) -> None:
         note("Nothing found.")
 
 
+def print_list(title: str, lines: Sequence[str]) -> None:
+    """Each is cut to the terminal's width."""
+    terminal = console()
+    terminal.out(f"\n{title}", style="bold")
+    for line in lines or ["None."]:
+        terminal.print(Text(plain(line)), no_wrap=True, overflow="ellipsis")
+
+
 def bar(value: float, largest: float) -> Text:
     length = max(1, round(_BAR_COLUMNS * value / largest)) if value > 0 else 0
     return Text(("#" if console().options.ascii_only else "▇") * length, "cyan")

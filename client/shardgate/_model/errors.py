@@ -9,8 +9,9 @@ from shardgate_core.errors import ShardgateError
 from .headers import rate_limit_headers, retry_after
 from .status import LimitStatus
 
-# Stands for a limit's name where a pause refused. No limit can have it.
+# These stand for a limit's name where none refused. No limit can have them.
 PAUSE: Final = "(paused)"
+KILL_SWITCH: Final = "(disabled)"
 
 
 class Cause(NamedTuple):
@@ -24,7 +25,7 @@ class Cause(NamedTuple):
 class Denied(ShardgateError):
     """What the errors below share."""
 
-    _cause: Cause | None = None  # None for the kill switch
+    _cause: Cause | None = None
 
     def _because(self, cause: Cause) -> Self:
         self._cause = cause
@@ -89,3 +90,7 @@ class ResourceDisabled(Denied):
 
 class OutOfCredits(Denied):
     """Not until a top-up: credits do not cover the request. Nothing was charged."""
+
+
+class MeasuresChanged(Exception):
+    """A bucket showed a newer policy, under which other limits measure the request."""

@@ -15,9 +15,9 @@ def rate_limit_headers(statuses: Iterable[LimitStatus], *, legacy: bool = False)
     """`RateLimit` and `RateLimit-Policy` for the limits that can refuse, and `X-RateLimit-*`.
 
     Only limit names appear, and their alphabet needs no escaping. Entity ids never do, nor do
-    private limits, nor credits, which have no window.
+    private limits, nor credits and limits below one token, which whole numbers would show as 0.
     """
-    shown = (s for s in statuses if s.can_refuse and not (s.private or s.is_credits))
+    shown = (s for s in statuses if s.can_refuse and s.capacity >= 1 and not s.private)
     limits = list(tightest(shown).values())
     if not limits:
         return {}

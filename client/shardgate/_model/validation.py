@@ -70,7 +70,8 @@ _check_usual_name = lru_cache(maxsize=256)(check_limit_name)
 def check_number(what: str, value: object, *, least: float = 0, most: float = MAX_AMOUNT) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, Decimal)):
         raise TypeError(f"{what} must be a number, not {type(value).__name__}")
-    if (not isinstance(value, int) and math.isnan(value)) or not least <= value <= most:
+    is_nan = value.is_nan() if isinstance(value, Decimal) else value != value
+    if is_nan or not least <= value <= most:
         raise ValueError(f"{what} must be between {least:g} and {most:g}, not {Decimal(value):.6g}")
     return value if isinstance(value, int) else float(value)
 

@@ -41,6 +41,18 @@ class Measures:
         key = key.removeprefix(_SPARED)
         return self._counted_as.get(key, key.removeprefix(_UNLIMITED))
 
+    def from_other(self, other: "Measures", amounts: Amounts) -> Amounts:
+        """Amounts by `other`'s limits, by these instead."""
+        named = ((other.counted_as(key), amount) for key, amount in amounts.items())
+        return self.by_limit({name: amount for name, amount in named if name})
+
+    def has_more_limits_on(self, other: "Measures", amounts: Amounts) -> bool:
+        """Whether amounts by `other`'s limits would miss any of these."""
+        known = {key.removeprefix(_SPARED) for key in amounts}
+        return any(
+            key in self._counted_as for key in self.from_other(other, amounts).keys() - known
+        )
+
     def _keys_of(self, name: str) -> list[str]:
         """A limit may bear this name and measure something else."""
         return self._keys.get(name) or [_UNLIMITED + name if name in self._counted_as else name]

@@ -13,7 +13,7 @@ from shardgate_core.stamps import has_newer_level, make_stamp, with_plan, withou
 from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.table import Table
 
-from .._model.errors import Cause, ResourceDisabled
+from .._model.errors import KILL_SWITCH, Cause, ResourceDisabled
 from .._model.limit import (
     MAX_LIMITS_PER_BUCKET,
     Limit,
@@ -77,7 +77,7 @@ class Policy:
         self.topped_up = levels[-1].topped_up
         self.measures = Measures(self.limits[name] for name in sorted(self.limits))
         in_force = [] if self.bypass else [self.limits[name] for name in sorted(self.limits)]
-        # A bucket holds no zero limit, so one that is raised later starts full.
+        # A bucket holds no zero limit: to it, one has left the policy.
         self.zero = [limit for limit in in_force if is_zero(limit)]
         self._held = [limit for limit in in_force if not is_zero(limit)]
         self.shadows = frozenset(rule_name(limit) for limit in self._held if limit.shadow)
@@ -140,8 +140,7 @@ class BucketSpec(NamedTuple):
             return disabled_error(self.key)
         for limit in self.policy.zero:
             if amounts.get(limit.name) and not limit.shadow:
-                error = disabled_error(self.key, f": its limit {limit.name!r} is 0")
-                return error._because(self.cause(limit.name))
+                return disabled_error(self.key, limit.name)
         return None
 
     def sizing_as_stored(self, root: BucketState | None) -> Sizing:
@@ -165,8 +164,10 @@ class BucketSpec(NamedTuple):
         return Sizing(without_digest(sizing.stamp), sizing.epoch, rules_at)
 
 
-def disabled_error(key: BucketKey, reason: str = "") -> ResourceDisabled:
-    return ResourceDisabled(f"{key.resource!r} is disabled for {key.entity_id!r}{reason}")
+def disabled_error(key: BucketKey, zero_limit_name: str | None = None) -> ResourceDisabled:
+    reason = f": its limit {zero_limit_name!r} is 0" if zero_limit_name else ""
+    error = ResourceDisabled(f"{key.resource!r} is disabled for {key.entity_id!r}{reason}")
+    return error._because(Cause(key.entity_id, key.resource, zero_limit_name or KILL_SWITCH))
 
 
 def subjects_to_read(key: BucketKey, documents: Documents) -> list[Subject]:

@@ -46,12 +46,14 @@ def crossed(states: Collection[BucketState]) -> dict[str, Alert]:
         fundings = sum(limit.fundings for _, limit in peers)
         for threshold in rule.alerts:
             if rule.is_credits:
-                is_past, period = fundings and -used < threshold, (newest.lineage, fundings)
+                is_past, period = fundings and -used < threshold, str(fundings)
             else:
                 is_past = used * TOKEN >= threshold * rule.capacity
-                period = str(rule.resets_in(newest.epoch)), rule.until_ms
+                period = f"{rule.resets_in(newest.epoch)} {rule.until_ms}"
             if is_past:
-                facts = json.dumps([*newest.key, name, rule.capacity, threshold, *period])
+                facts = json.dumps(
+                    [*newest.key, newest.lineage, name, rule.capacity, threshold, period]
+                )
                 alert = Alert(rule, threshold, rule.capacity - used, newest.anchor_ms)
                 found[hashlib.sha256(facts.encode()).hexdigest()[:32]] = alert
     return found

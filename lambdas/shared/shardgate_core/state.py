@@ -104,7 +104,7 @@ class LimitState(NamedTuple):
     recent: Mapping[int, int] = {}  # use since the last generation, by the end of its slot
     dormant: bool = False  # left the policy, and is kept so that it does not return full
     renewed: bool = False  # starts afresh, whatever the item holds by now; not stored
-    fundings: int = 0  # of credits, on shard 0: the top-ups that left them out of their alert
+    fundings: int = 0  # of credits, on shard 0: the top-ups that let them alert afresh
 
     @property
     def quota_since(self) -> int:

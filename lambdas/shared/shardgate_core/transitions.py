@@ -150,8 +150,11 @@ def leave_room(
 
 
 def _is_hardened(old: Rule, rule: Rule) -> bool:
-    """A shadow limit that is made hard loses its debt. That cannot lift it above its share."""
-    return old.shadow and not (rule.shadow or rule.soft)
+    """A shadow limit that is made hard loses its debt. That cannot lift it above its share.
+
+    Credits keep theirs, as nothing but a top-up may make any.
+    """
+    return old.shadow and not (rule.shadow or rule.soft or rule.is_credits)
 
 
 def _dormant(state: BucketState, old: LimitState, at_ms: int, afresh: bool) -> LimitState | None:

@@ -64,11 +64,12 @@ class LocalBuckets:
     def _credits(
         self, stored: BucketState | None, state: BucketState, last_seen: Reading
     ) -> Amounts:
-        """They have no capacity, so a process gets its fraction of the balance, once."""
+        """They have no capacity, so a process gets its fraction of each balance that it sees."""
         held = {}
         for name in [rule.name for rule in state.rules if rule.is_credits and last_seen.states]:
             total = last_seen.total(name)
-            has_begun = stored is not None and name in stored.limits
+            seen_ms = max(each.anchor_ms for each in last_seen.states)
+            has_begun = stored and name in stored.limits and stored.refilled_ms >= seen_ms
             part = state.limits[name].tokens if has_begun else round(total * self._fraction)
             held[name] = min(part, total)
         return held
