@@ -1,15 +1,18 @@
 """Rate limiting for any ASGI app. Bodies pass through untouched, so streaming works."""
 
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from typing import Any, Unpack
+from typing import Any, Final, Unpack
 
 from ._client.async_limiter import AsyncRateLimiter
 from ._client.limiter import RateLimiter
-from ._http.gate import LEASE_KEY, Gate, Options
+from ._http.gate import LEASE_KEY, Gate, Options, end
 from ._http.keys import api_key, hash_key
 from ._http.problems import REFUSALS, Problem, problem_for
 
 __all__ = ["RateLimitMiddleware", "api_key", "hash_key"]
+
+_BODIES: Final = ("http.response.body", "http.response.pathsend")
+_HANG_UPS: Final = ("http.disconnect", "websocket.disconnect")
 
 _Message = MutableMapping[str, Any]
 _Receive = Callable[[], Awaitable[_Message]]
@@ -43,10 +46,22 @@ class RateLimitMiddleware:
                 added = gate.headers_to_add(lease, (name.decode("latin-1") for name, _ in headers))
                 message = {**message, "headers": headers + _encode(added)}
             await send(message)
+            if message["type"] in _BODIES and not message.get("more_body"):
+                await end(lease)  # the app may go on to work that the client does not wait for
+
+        async def receive_until_hang_up() -> _Message:
+            message = await receive()
+            if message["type"] in _HANG_UPS:
+                await end(lease)
+            return message
 
         # Not a copy: middleware further out reads the route that the app notes in the scope.
         scope[LEASE_KEY] = lease
-        return await self.app(scope, receive, send_with_headers)
+        try:
+            receiving = receive_until_hang_up if lease.has_slots else receive
+            return await self.app(scope, receiving, send_with_headers)
+        finally:
+            await end(lease)
 
 
 async def _refuse(scope: _Message, send: _Send, problem: Problem) -> None:

@@ -1,18 +1,25 @@
 """Rate limiting for single FastAPI routes."""
 
-from typing import Unpack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Annotated, Any, Unpack
 
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.requests import HTTPConnection
 
 from ._client.async_limiter import AsyncRateLimiter
 from ._client.lease import AsyncLease, Lease
 from ._client.limiter import RateLimiter
-from ._http.gate import Gate, Options
+from ._http.gate import Gate, Options, end
 from ._http.keys import api_key, hash_key
 from ._http.problems import REFUSALS, Problem, problem_for
 
 __all__ = ["RateLimit", "add_error_handlers", "api_key", "hash_key"]
+
+
+async def _after_the_response() -> AsyncIterator[AsyncExitStack]:
+    async with AsyncExitStack() as ending:
+        yield ending
 
 
 class RateLimit:
@@ -22,13 +29,18 @@ class RateLimit:
         self._gate = Gate(limiter, **options)
 
     async def __call__(
-        self, request: HTTPConnection, response: Response
+        self,
+        request: HTTPConnection,
+        response: Response,
+        ending: Annotated[Any, Depends(_after_the_response)] = None,
     ) -> AsyncLease | Lease | None:
         gate = self._gate
         try:
             lease = await gate.admit_async(request)
         except REFUSALS as error:
             raise _Refusal(problem_for(error, gate.legacy_headers)) from error
+        if lease and ending is not None:
+            ending.push_async_callback(end, lease)
         if lease:
             response.headers.update(lease.headers(legacy=gate.legacy_headers))
         return lease

@@ -1,6 +1,7 @@
 """Rate limiting for any WSGI app, such as Flask's or Django's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -40,4 +41,25 @@ class RateLimitMiddleware:
             return start_response(status, [*headers, *added.items()], exc_info)
 
         environ[LEASE_KEY] = lease
-        return self.app(environ, start)
+        if not lease.has_slots:
+            return self.app(environ, start)
+        with ExitStack() as ending:
+            ending.enter_context(lease)
+            body = self.app(environ, start)
+            ending.callback(getattr(body, "close", lambda: None))
+            return _Body(body, ending.pop_all())
+
+
+class _Body:
+    """Ends a lease after the last byte, or when the server gives up."""
+
+    def __init__(self, chunks: Iterable[bytes], ending: ExitStack) -> None:
+        self._chunks = chunks
+        self.close = ending.close
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._chunks:  # noqa: UP028 (`yield from` would close it a second time)
+                yield chunk
+        finally:
+            self.close()

@@ -32,8 +32,8 @@ _READ_ALL: Final = (
 # action of its own: IAM judges each of its parts.
 RULES: Final[dict[Access, tuple[AccessRule, ...]]] = {
     "acquire": (
-        AccessRule(_GET, (Kind.BUCKET, Kind.POLICY)),
-        AccessRule(_WRITE, (Kind.BUCKET,)),
+        AccessRule(_GET, (Kind.BUCKET, Kind.POLICY, Kind.SLOTS, Kind.LEASE)),
+        AccessRule(_WRITE, (Kind.BUCKET, Kind.SLOTS, Kind.LEASE)),
         AccessRule(("PutItem",), (Kind.REFUSALS,)),
     ),
     "read": _READ_ALL,

@@ -1,41 +1,24 @@
 """The gateway under uvicorn, with a real HTTP client and the real asyncio limiter."""
 
 import asyncio
-import socket
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import pytest
-import uvicorn
 
 from examples.llm_gateway import accounts
 from examples.llm_gateway import app as gateway
 from examples.llm_gateway.model import Chunk
 from shardgate import Admin, AsyncRateLimiter
 from shardgate.limits_file import apply_file
+from tests.support.servers import running
 from tests.support.world import wait_until
 
 LIMITS_FILE = Path(gateway.__file__).with_name("limits.yaml")
 LEVELS = ("key-ada", "search", "acme")
 PATH = "/v1/completions"
-
-
-@contextmanager
-def running(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            wait_until(lambda: server.started)
-            with httpx.Client(base_url=url, timeout=30, trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join(30)
 
 
 def ask(max_tokens=100, key="ada", prompt=""):

@@ -246,7 +246,13 @@ GET, WRITE = {"GetItem", "BatchGetItem"}, {"PutItem", "UpdateItem", "DeleteItem"
 READ = GET | {"Query"}
 OTHERS = {"Scan", "BatchWriteItem", "PartiQLUpdate", "UpdateTable", "DeleteTable"}
 EXPECTED = {
-    "acquire": {Kind.BUCKET: GET | WRITE, Kind.POLICY: GET, Kind.REFUSALS: {"PutItem"}},
+    "acquire": {
+        Kind.BUCKET: GET | WRITE,
+        Kind.POLICY: GET,
+        Kind.SLOTS: GET | WRITE,
+        Kind.LEASE: GET | WRITE,
+        Kind.REFUSALS: {"PutItem"},
+    },
     "aggregator": {
         Kind.BUCKET: GET | WRITE,
         Kind.USAGE: {"PutItem"},

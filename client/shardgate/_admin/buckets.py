@@ -17,6 +17,7 @@ from .._model.validation import format_nano
 from .._policy.chain import Chain
 from .._policy.documents import Level, Scope
 from .._policy.spec import read_policy, spec_for
+from .._slots.inspection import with_slots
 from . import policies, shard_items, top_ups
 from .context import AdminContext, for_each
 
@@ -50,8 +51,9 @@ def statuses(context: AdminContext, scope: Scope) -> Flow[list[Status]]:
 
 def _status(context: AdminContext, key: BucketKey, chain: Chain, known: Family) -> Flow[Status]:
     family = yield from shards.read_family(context.table(), key, known=known)
-    now_ms = context.env.now_ms()
-    return status_of(chain.links[0].spec, family, now_ms, disabled=chain.disabled is not None)
+    spec = chain.links[0].spec
+    status = status_of(spec, family, context.env.now_ms(), disabled=chain.disabled is not None)
+    return (yield from with_slots(context.table(), spec, status))
 
 
 def change_now(

@@ -80,6 +80,8 @@ def no_such_limit(spec: BucketSpec, name: str, known: Collection[str]) -> Config
     whose = f"{spec.key.entity_id!r} on {spec.key.resource!r}"
     if name not in spec.policy.limits:
         return ConfigurationError(f"{whose} has no limit named {name!r}." + suggestion(name, known))
+    if spec.policy.limits[name].hold_seconds:
+        return ConfigurationError(f"{name!r} is a cap: its slots come back as leases end or lapse")
     why = "a bypass is on" if spec.policy.bypass else "it is 0"
     return ConfigurationError(f"the limit {name!r} of {whose} has no balance while {why}")
 

@@ -5,6 +5,8 @@ really has. So repeating a `settle` that failed is safe, and no refund can excee
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from shardgate_core.effects import Flow, Signal, Wait, attempt_all, run_all
 from shardgate_core.errors import RateLimiterUnavailable
@@ -29,18 +31,14 @@ logger = logging.getLogger("shardgate")
 def charge(context: Context, request: Request) -> Flow[None]:
     """Work that is done: a lease of nothing, adjusted at once. Not even the kill switch refuses."""
     deadline = context.buckets.new_deadline()
-    try:
+    with failing_open(context):
         context.breaker.check()
         table = Table(context.env, deadline)
         chain = yield from context.resolve(table, request.chain_key, request.demand)
-    except RateLimiterUnavailable:
-        if context.settings.on_unavailable == "block":
-            raise
-        return
-    chain.check_names(request.demand)
-    claims = claims_of(chain, request.demand, context.buckets)
-    ledger = open_ledger(context.env, chain, request.demand, claims, {})
-    yield from _hold(context, ledger, request.demand, deadline)
+        chain.check_names(request.demand)
+        claims = claims_of(chain, request.demand, context.buckets)
+        ledger = open_ledger(context.env, chain, request.demand, claims, {})
+        yield from _hold(context, ledger, request.demand, deadline)
 
 
 def adjust(
@@ -62,7 +60,29 @@ def adjust(
 
 def release(context: Context, ledger: Ledger) -> Flow[None]:
     nothing = {resource: dict.fromkeys(amounts, 0) for resource, amounts in ledger.demand.items()}
-    yield from _hold(context, ledger, nothing)
+    flows = [_hold(context, ledger, nothing)]
+    yield from run_all([*flows, finish(context, ledger)] if ledger.holdings else flows)
+
+
+def finish(context: Context, ledger: Ledger) -> Flow[None]:
+    """A forked child leaves its parent's slots alone."""
+    if ledger.held_in is context.env:
+        with failing_open(context):
+            yield from context.slots.free(ledger.holdings, context.buckets.new_deadline())
+
+
+def renew(context: Context, ledger: Ledger) -> Flow[bool]:
+    return context.slots.renew(ledger.holdings, context.buckets.new_deadline())
+
+
+@contextmanager
+def failing_open(context: Context) -> Iterator[None]:
+    """Only `"block"` raises for an outage, once a request has been admitted."""
+    try:
+        yield
+    except RateLimiterUnavailable:
+        if context.settings.on_unavailable == "block":
+            raise
 
 
 def _hold(context: Context, ledger: Ledger, demand: Demand, deadline: float = 0) -> Flow[None]:
@@ -72,11 +92,9 @@ def _hold(context: Context, ledger: Ledger, demand: Demand, deadline: float = 0)
     deadline = deadline or context.buckets.new_deadline()
     flows = [_reconcile(context, ledger, account, deadline) for account in ledger.accounts]
     for result in (yield from attempt_all(flows)):
-        fails_open = context.settings.on_unavailable != "block"
-        if isinstance(result, RateLimiterUnavailable) and fails_open:
-            continue
         if isinstance(result, Exception):
-            raise result
+            with failing_open(context):
+                raise result
 
 
 def _inherit(context: Context, ledger: Ledger) -> None:

@@ -7,19 +7,21 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shardgate_core.effects import Flow
-from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.effects import Flow, run_all
+from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
 from shardgate_core.table import Table
 
 from .._bucket.reading import Refusal
 from .._bucket.withdrawals import Cost, Result
 from .._model.errors import MeasuresChanged
 from .._policy.chain import Chain
+from .._slots.holding import Holding
 from .claims import failure_of, reserve_all, undo_all
 from .context import Context
 from .ledger import Ledger, open_ledger
 from .refusal import refused
 from .request import CallerLeft, Request
+from .slots import NoSlot
 from .tokens import TokenClaim, check_sizes, claims_of
 
 
@@ -30,10 +32,11 @@ class _Attempt(NamedTuple):
     chain: Chain | None = None
     claims: Sequence[TokenClaim] = ()
     results: Mapping[TokenClaim, Result] = {}
+    holdings: Sequence[Holding] = ()
 
 
 def admit(context: Context, request: Request) -> Flow[Ledger]:
-    """Raises `Refused`, or the error that the caller is to get. Nothing is then left reserved."""
+    """Raises `Refused`, `NoSlot` or the caller's error. Nothing is then left reserved."""
     try:
         attempt = yield from _try(context, request)
         while isinstance(attempt.failure, MeasuresChanged):
@@ -42,9 +45,8 @@ def admit(context: Context, request: Request) -> Flow[Ledger]:
     except RateLimiterUnavailable as error:
         attempt = _Attempt(error)
     if attempt.failure is None:
-        return open_ledger(
-            context.env, attempt.chain, request.demand, attempt.claims, attempt.results
-        )
+        _, chain, claims, results, holdings = attempt
+        return open_ledger(context.env, chain, request.demand, claims, results, holdings)
     outcome = yield from _after_failure(context, request, attempt)
     if isinstance(outcome, Ledger):
         return outcome
@@ -57,16 +59,18 @@ def admit(context: Context, request: Request) -> Flow[Ledger]:
 def _after_failure(
     context: Context, request: Request, attempt: _Attempt
 ) -> Flow[Ledger | Exception]:
-    failure, _, claims, results = attempt
+    failure, _, claims, results, holdings = attempt
     now_ms = context.env.now_ms()
     if isinstance(failure, RateLimiterUnavailable) and not request.is_abandoned:
         yield from context.breaker.on_timeout(request.answers_before)
         try:
-            if ledger := context.fallback.admit(request, claims, results):
+            if ledger := context.fallback.admit(request, claims, results, holdings):
                 return ledger
         except Exception as error:
             failure = error
-    yield from undo_all(results, request.deadline)
+    undoing = [undo_all(results, request.deadline)]
+    undoing += [context.slots.give_up(holdings, request.deadline)] if holdings else []
+    yield from run_all(undoing)
     if isinstance(failure, Exception):
         return failure
     refusals = {c: r.failure for c, r in results.items() if isinstance(r.failure, Refusal)}
@@ -88,11 +92,35 @@ def _try(context: Context, request: Request) -> Flow[_Attempt]:
             if was_reading and request.cost.calls == calls_before:
                 # Any number may have waited for another's read, as they made no call of their own.
                 began = yield from _take_turn(context, request, must_queue=True)
+        if chain.caps:
+            return (
+                yield from _try_with_slots(context, request, _Attempt(None, chain, claims, paid))
+            )
         results = yield from _reserve(context, request, claims, paid)
         return _Attempt(failure_of(results), chain, claims, results)
     finally:
         if request.cost.calls > calls_before:
             context.turns.note_duration(env.monotonic() - began)
+
+
+def _try_with_slots(context: Context, request: Request, attempt: _Attempt) -> Flow[_Attempt]:
+    _, chain, claims, paid, _ = attempt
+    assert chain is not None
+    now_ms, holdings = context.env.now_ms(), []
+    try:
+        holdings = context.slots.wanted(chain, request.demand)
+        # A pause is on a bucket, so a request for slots alone is held only by one that is known.
+        known = {c: no for c in claims if c not in paid and (no := c.known_refusal(now_ms))}
+        if known:
+            refused_so = {claim: Result(failure=refusal) for claim, refusal in known.items()}
+            return attempt._replace(failure=failure_of(refused_so), results={**paid, **refused_so})
+        yield from context.slots.take(holdings, request.deadline)
+    except (ShardgateError, NoSlot) as error:
+        return attempt._replace(failure=error, holdings=holdings)
+    finally:
+        request.cost = request.cost.plus(Cost(sum(each.calls for each in holdings), "fast"))
+    results = yield from _reserve(context, request, claims, paid)
+    return _Attempt(failure_of(results), chain, claims, results, holdings)
 
 
 def _take_turn(context: Context, request: Request, *, must_queue: bool = False) -> Flow[float]:

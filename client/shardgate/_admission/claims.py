@@ -1,7 +1,6 @@
 """All or nothing: reserving everything that a request needs, and undoing it if any part fails.
 
-A kind of limit takes part by making claims. Today there is one, for a bucket's tokens. Another
-needs nothing more here, but must say what its lease holds, and what an outage does to it.
+These claims are made side by side. Slots are taken before any of them, in `slots.py`.
 """
 
 from collections.abc import Mapping, Sequence

@@ -12,6 +12,7 @@ from .outage.breaker import Breaker
 from .outage.fallback import Fallback
 from .prepay import Prepay
 from .refusal_log import RefusalLog
+from .slots import Slots
 from .turns import Turns
 
 
@@ -26,8 +27,11 @@ class Context:
         self.breaker = Breaker(env, settings)
         self.early_debits = EarlyDebits(env, settings, self.policies, self.loader, self.buckets)
         self.prepay = Prepay(env, settings, self.buckets)
+        self.slots = Slots(env, settings)
         self.refusals = RefusalLog(env, settings, self.breaker)
-        self.fallback = Fallback(env, settings, self.breaker, self.policies, self.buckets)
+        self.fallback = Fallback(
+            env, settings, self.breaker, self.policies, self.buckets, self.slots
+        )
 
     def resolve(self, table: Table, chain_key: ChainKey, demand: Demand) -> Flow[Chain]:
         chain = self.policies.fresh_chain(chain_key, self.env.now_ms())

@@ -56,7 +56,7 @@ class EarlyDebits:
         ):
             return None
         chain = self._policies.last_known_chain(request.chain_key)
-        if chain is None or chain.disabled or not chain.defines(request.demand):
+        if chain is None or chain.disabled or chain.caps or not chain.defines(request.demand):
             return None
         claims = claims_of(chain, request.demand, self._buckets)
         is_doubtful = any(claim.looks_short() or claim.is_hopeless() for claim in claims)

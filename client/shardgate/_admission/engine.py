@@ -14,12 +14,14 @@ from .._model.errors import cause_of
 from .._model.settings import Settings
 from .._model.status import Status
 from .._policy.chain import Chain, ChainKey, Link
+from .._slots.inspection import with_slots
 from . import adjustment
 from .admission import admit
 from .context import Context
 from .ledger import Ledger, open_ledger
 from .refusal import Refused, exceeded
 from .request import Request
+from .slots import NoSlot
 from .tokens import claims_as_last_seen
 from .turns import OVERLOADED
 from .waiting import WaitingRoom
@@ -56,7 +58,7 @@ class Engine:
                 request.ledger = yield from self._waiting.admit(request)
             else:
                 request.ledger = yield from admit(self.context, request)
-        except Refused as refused:
+        except (Refused, NoSlot) as refused:
             raise refused.public() from None
         if request.is_abandoned:
             yield Spawn(self.release_quietly(request.ledger))
@@ -66,7 +68,7 @@ class Engine:
         """On the caller's thread, with no flow or once it has given up on its flow."""
         try:
             ledger = self.context.fallback.admit(request, (), {})
-        except Refused as refused:
+        except (Refused, NoSlot) as refused:
             raise refused.public() from None
         if ledger is None:
             raise RateLimiterUnavailable(reason) from None
@@ -84,6 +86,10 @@ class Engine:
         with suppress(ShardgateError):  # the charge stands, which errs on the safe side
             yield from adjustment.release(self.context, ledger)
 
+    def finish_quietly(self, ledger: Ledger) -> Flow[None]:
+        with suppress(ShardgateError):  # its slots lapse
+            yield from adjustment.finish(self.context, ledger)
+
     def peek(self, chain_key: ChainKey, arrived: float) -> Flow[Status]:
         context = self.context
         table = Table(context.env, arrived + context.settings.budget_seconds)
@@ -95,9 +101,9 @@ class Engine:
             bucket = context.buckets.open(link.spec, table.deadline)
             family = yield from bucket.survey()
             yield from bucket.catch_up(family.values())
-            return status_of(
-                bucket.spec, family, bucket.now_ms(), disabled=bucket.spec.policy.disabled
-            )
+            spec = bucket.spec
+            status = status_of(spec, family, bucket.now_ms(), disabled=spec.policy.disabled)
+            return (yield from with_slots(bucket.table, spec, status))
 
         own, *others = yield from run_all([read(link) for link in chain.links])
         return replace(
@@ -132,7 +138,7 @@ class Engine:
         context = self.context
         while context.env.monotonic() < deadline:
             yield from context.prepay.return_all(deadline)
-            if context.buckets.is_idle:
+            if context.buckets.is_idle and context.slots.lanes.is_idle:
                 return
             yield Sleep(0.005)
 
@@ -150,7 +156,7 @@ class Engine:
     ) -> Ledger | None:
         """Only if blocks cover every bucket, and nothing else about the request needs judging."""
         context = self.context
-        if not chain.defines(request.demand):
+        if chain.caps or not chain.defines(request.demand):
             return None
         claims = claims_as_last_seen(chain, request.demand, context.buckets)
         for claim in claims:

@@ -18,6 +18,7 @@ from .._model.errors import Cause
 from .._model.status import LimitStatus
 from .._policy.chain import Chain, Demand, Link
 from .._policy.measures import spare, spared_in
+from .._slots.holding import Holding
 from .tokens import TokenClaim
 
 
@@ -76,6 +77,8 @@ class Ledger:
     opened_in: Environment  # a forked child has another
     is_reported: bool = False  # by `adjust` or `settle`
     shadowed: Sequence[Cause] = ()  # what would have refused the request
+    holdings: Sequence[Holding] = ()
+    held_in: Environment | None = None  # the process that may free them
 
     @property
     def is_degraded(self) -> bool:
@@ -88,6 +91,7 @@ def open_ledger(
     demand: Demand,
     claims: Sequence[TokenClaim],
     results: Mapping[TokenClaim, Result],
+    holdings: Sequence[Holding] = (),
 ) -> Ledger:
     now_ms, accounts, shadowed = env.now_ms(), [], list[Cause]()
     for claim in claims:
@@ -100,7 +104,9 @@ def open_ledger(
         if account.spared or claim.link.spec.policy.zero:
             shadowed += _shadowed_by(account)
         accounts.append(account)
-    return Ledger(chain, accounts, demand, env, shadowed=shadowed)
+    if holdings:
+        shadowed += [holding.cause for holding in holdings if holding.is_refused]
+    return Ledger(chain, accounts, demand, env, False, shadowed, holdings, env)
 
 
 def _shadowed_by(account: Account) -> list[Cause]:

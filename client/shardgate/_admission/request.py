@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from shardgate_core.effects import Signal
+from shardgate_core.effects import Flow, Signal, Wait
 
 from .._bucket.withdrawals import Cost
 from .._model.errors import Cause
@@ -43,6 +43,14 @@ class Request:
     @property
     def waits_until(self) -> float:
         return self.arrived + self.wait_seconds
+
+    def sleep_until(self, deadline: float) -> Flow[None]:
+        """Or until it is nudged."""
+        if not self.is_abandoned:
+            self.nudge = Signal()
+            yield Wait(self.nudge, deadline)
+        if self.is_abandoned:
+            raise CallerLeft
 
 
 def make_chain_key(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardgate_core.arithmetic import accrual_ms
-from shardgate_core.effects import Flow, Signal, Wait
+from shardgate_core.effects import Flow
 from shardgate_core.keys import BucketKey
 from shardgate_core.state import CREDITS, Amounts
 from shardgate_core.transitions import first_shard
@@ -18,11 +18,11 @@ from shardgate_core.transitions import first_shard
 from .._bucket.reading import Refusal
 from .._model.amounts import less, sum_amounts
 from .._model.errors import RateLimitExceeded
-from .admission import admit
 from .context import Context
 from .ledger import Ledger
 from .refusal import Refused, exceeded
-from .request import CallerLeft, Request
+from .request import Request
+from .slot_waiting import SlotLines
 from .tokens import TokenClaim, claims_of
 
 
@@ -95,6 +95,7 @@ class WaitingRoom:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._lines: dict[BucketKey, _Line] = {}
+        self._slot_lines = SlotLines(context)
         self._tickets = itertools.count()
 
     def admit(self, request: Request) -> Flow[Ledger]:
@@ -106,14 +107,14 @@ class WaitingRoom:
             while True:
                 yield from self._await_head(waiter)
                 try:
-                    return (yield from admit(self._context, request))
+                    return (yield from self._slot_lines.admit(request))
                 except Refused as refused:
                     if not self._can_wait_until(request, refused.refusal.admits_at_ms):
                         raise
                     seconds = (refused.refusal.admits_at_ms - env.now_ms()) / 1000
                     line = self._join(waiter, refused)
                 if line.waiters[0] is waiter:
-                    yield from _pause(request, env.monotonic() + seconds)
+                    yield from request.sleep_until(env.monotonic() + seconds)
         finally:
             self._leave(waiter)
 
@@ -130,7 +131,7 @@ class WaitingRoom:
             served_at_ms = line.supplied_at_ms(line.wanted_up_to(waiter))
             if not self._can_wait_until(request, served_at_ms):
                 raise self._refusal(waiter, line, served_at_ms)
-        yield from _pause(request, request.waits_until)
+        yield from request.sleep_until(request.waits_until)
         if line.waiters[0] is not waiter:  # out of time; and a retry would join at the back
             raise self._refusal(waiter, line, line.supplied_at_ms(line.wanted))
 
@@ -188,11 +189,3 @@ def _may_lack_credits(claim: TokenClaim, now_ms: int) -> bool:
     seen = claim.last_seen(now_ms)
     credits = {name: n for name, n in claim.enforced.items() if name.startswith(CREDITS)}
     return any(not seen.states or seen.total(name) < amount for name, amount in credits.items())
-
-
-def _pause(request: Request, deadline: float) -> Flow[None]:
-    if not request.is_abandoned:
-        request.nudge = Signal()
-        yield Wait(request.nudge, deadline)
-    if request.is_abandoned:
-        raise CallerLeft

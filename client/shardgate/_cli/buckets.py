@@ -51,6 +51,8 @@ def _limit_cells(limit: LimitStatus | None) -> output.Row:
         return [None] * 4
     if limit.is_credits:
         return limit.name, limit.balance, None, None
+    if limit.hold_seconds:
+        return limit.name, limit.balance, limit.capacity, None
     resets_in = output.duration(limit.reset_after_seconds)
     return limit.name, output.balance(limit), limit.capacity, resets_in
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from types import TracebackType
-from typing import Any, Final, Self
+from typing import Any, Final, Self, TypeVar
 
+from shardgate_core.effects import Flow
 from shardgate_core.errors import ShardgateError
 
+from .._admission.engine import Engine
 from .._admission.ledger import Ledger
 from .._admission.request import Request, make_chain_key, make_request
 from .._model.errors import RateLimitExceeded
@@ -18,6 +20,8 @@ from .._runtime.interface import NoAnswer
 from .._runtime.threads import emit_all_held_records
 from .base_limiter import BaseLimiter, Started
 from .lease import AsyncLease, Operation
+
+T = TypeVar("T")
 
 _LONGEST_TURN_SECONDS: Final = 0.001
 
@@ -83,7 +87,7 @@ class AsyncRateLimiter(BaseLimiter):
     ) -> None:
         """As `RateLimiter.charge`."""
         request = make_request(entity_id, resource, consume, limits, also)
-        await self._change_lease(self._charging(request))
+        await self._write(self._charging(request))
 
     async def pause(self, entity_id: str, resource: str, seconds: float) -> None:
         """As `RateLimiter.pause`."""
@@ -97,10 +101,7 @@ class AsyncRateLimiter(BaseLimiter):
     ) -> Status:
         """What `acquire` would find, at every level. Spends nothing."""
         chain_key = make_chain_key(entity_id, (check_resource(resource),), limits)
-        runtime, engine = self._in_process.get()
-        with self._if_unanswered(raises=True):
-            flow = engine.peek(chain_key, self._backend.monotonic())
-            return await runtime.run_async(flow, self._settings.timeout)
+        return await self._ask(lambda engine: engine.peek(chain_key, self._backend.monotonic()))
 
     async def close(self) -> None:
         """Return prepaid tokens, finish writes in flight, record refusals and drop connections."""
@@ -125,7 +126,7 @@ class AsyncRateLimiter(BaseLimiter):
             except NoAnswer as error:
                 ledger = started.answer_alone(request, error)
             self._report(started, request, None)
-            return AsyncLease(ledger, refund_on_error, self._change_lease)
+            return AsyncLease(ledger, refund_on_error, self)
         except BaseException as error:
             self._end_without_lease(started, request, error)
             raise
@@ -154,7 +155,13 @@ class AsyncRateLimiter(BaseLimiter):
         self._hurrying = 0, now
         return True
 
-    async def _change_lease(self, operation: Operation) -> None:
+    async def _ask(self, question: Callable[[Engine], Flow[T]]) -> T:
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            return await runtime.run_async(question(engine), self._settings.timeout)
+
+    async def _write(self, operation: Operation) -> None:
+        """It goes on whatever becomes of its caller."""
         runtime, engine = self._in_process.get()
         with self._if_unanswered(raises=self._settings.on_unavailable == "block"):
             await runtime.finish_async(operation(engine), self._settings.timeout)

@@ -1,8 +1,8 @@
 """What `acquire` returns: a charge that can still be corrected."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from shardgate_core.effects import Flow
 from shardgate_core.units import from_nano
@@ -13,6 +13,10 @@ from .._admission.ledger import Ledger
 from .._model.headers import rate_limit_headers
 from .._model.status import LimitStatus, tightest
 from .._model.validation import MAX_AMOUNT, check_amounts, suggestion
+
+if TYPE_CHECKING:
+    from .async_limiter import AsyncRateLimiter
+    from .limiter import RateLimiter
 
 Operation = Callable[[Engine], Flow[None]]
 
@@ -28,6 +32,11 @@ class _BaseLease:
         return self._ledger.is_degraded
 
     @property
+    def has_slots(self) -> bool:
+        """Whether `finish` has anything to free. Makes no call."""
+        return any(holding.is_open for holding in self._ledger.holdings)
+
+    @property
     def consumed(self) -> dict[str, float]:
         """What is charged on the resource that `acquire` named, adjustments included."""
         amounts = next(iter(self._ledger.demand.values()))
@@ -40,7 +49,8 @@ class _BaseLease:
         On a sharded bucket, the shards that this process has seen stand for the rest.
         """
         ledger = self._ledger
-        return tuple(x for account in ledger.accounts for x in account.statuses(ledger.demand))
+        tokens = (x for account in ledger.accounts for x in account.statuses(ledger.demand))
+        return (*tokens, *(holding.status() for holding in ledger.holdings))
 
     @property
     def limits(self) -> dict[str, LimitStatus]:
@@ -66,35 +76,46 @@ class _BaseLease:
     def _release(self, engine: Engine) -> Flow[None]:
         return adjustment.release(engine.context, self._ledger)
 
-    def _release_quietly(self, engine: Engine) -> Flow[None]:
-        return engine.release_quietly(self._ledger)
+    def _finish(self, engine: Engine) -> Flow[None]:
+        return adjustment.finish(engine.context, self._ledger)
 
-    def _refunds(self, error: BaseException | None) -> bool:
-        return (
-            self._refund_on_error and isinstance(error, Exception) and not self._ledger.is_reported
-        )
+    def _renew(self, engine: Engine) -> Flow[bool]:
+        return adjustment.renew(engine.context, self._ledger)
+
+    def _on_exit(self, error: BaseException | None) -> Operation | None:
+        ledger = self._ledger
+        if self._refund_on_error and isinstance(error, Exception) and not ledger.is_reported:
+            return lambda engine: engine.release_quietly(ledger)
+        return (lambda engine: engine.finish_quietly(ledger)) if self.has_slots else None
 
 
 class Lease(_BaseLease):
     """The charge stands unless changed. It may be used with or without `with`, from any thread."""
 
-    def __init__(
-        self, ledger: Ledger, refund_on_error: bool, run: Callable[[Operation], None]
-    ) -> None:
+    def __init__(self, ledger: Ledger, refund_on_error: bool, limiter: "RateLimiter") -> None:
         super().__init__(ledger, refund_on_error)
-        self._run = run
+        self._limiter = limiter
 
     def adjust(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
         """Charge more or, with negative amounts, less. This never refuses, and may leave debt."""
-        self._run(self._change(amounts, resource, relative=True))
+        self._limiter._write(self._change(amounts, resource, relative=True))
 
     def settle(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
         """Make the charge on the named limits exactly `amounts`. Safe to repeat."""
-        self._run(self._change(amounts, resource, relative=False))
+        self._limiter._write(self._change(amounts, resource, relative=False))
 
     def release(self) -> None:
         """Give everything back."""
-        self._run(self._release)
+        self._limiter._write(self._release)
+
+    def finish(self) -> None:
+        """Free its slots, and keep its other charges. Leaving `with` does this."""
+        if self.has_slots:
+            self._limiter._write(self._finish)
+
+    def renew(self) -> bool:
+        """Renew its slots now. False if any has been freed, or has lapsed and been taken."""
+        return self._limiter._ask(self._renew)
 
     def __enter__(self) -> Self:
         return self
@@ -102,27 +123,32 @@ class Lease(_BaseLease):
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._refunds(error):
-            self._run(self._release_quietly)
+        if operation := self._on_exit(error):
+            self._limiter._write(operation)
 
 
 class AsyncLease(_BaseLease):
     """`Lease`, awaited. A write that has begun goes on if the caller is cancelled."""
 
-    def __init__(
-        self, ledger: Ledger, refund_on_error: bool, run: Callable[[Operation], Awaitable[None]]
-    ) -> None:
+    def __init__(self, ledger: Ledger, refund_on_error: bool, limiter: "AsyncRateLimiter") -> None:
         super().__init__(ledger, refund_on_error)
-        self._run = run
+        self._limiter = limiter
 
     async def adjust(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
-        await self._run(self._change(amounts, resource, relative=True))
+        await self._limiter._write(self._change(amounts, resource, relative=True))
 
     async def settle(self, amounts: Mapping[str, float], *, resource: str | None = None) -> None:
-        await self._run(self._change(amounts, resource, relative=False))
+        await self._limiter._write(self._change(amounts, resource, relative=False))
 
     async def release(self) -> None:
-        await self._run(self._release)
+        await self._limiter._write(self._release)
+
+    async def finish(self) -> None:
+        if self.has_slots:
+            await self._limiter._write(self._finish)
+
+    async def renew(self) -> bool:
+        return await self._limiter._ask(self._renew)
 
     async def __aenter__(self) -> Self:
         return self
@@ -130,5 +156,5 @@ class AsyncLease(_BaseLease):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._refunds(error):
-            await self._run(self._release_quietly)
+        if operation := self._on_exit(error):
+            await self._limiter._write(operation)

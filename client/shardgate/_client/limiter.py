@@ -1,8 +1,11 @@
 """The blocking limiter."""
 
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Self, TypeVar
 
+from shardgate_core.effects import Flow
+
+from .._admission.engine import Engine
 from .._admission.request import make_chain_key, make_request
 from .._model.limit import Limit
 from .._model.status import Status
@@ -11,6 +14,8 @@ from .._runtime.interface import NoAnswer
 from .._runtime.threads import emit_all_held_records
 from .base_limiter import BaseLimiter
 from .lease import Lease, Operation
+
+T = TypeVar("T")
 
 
 class RateLimiter(BaseLimiter):
@@ -44,7 +49,7 @@ class RateLimiter(BaseLimiter):
             except NoAnswer as error:
                 ledger = started.answer_alone(request, error)
             self._report(started, request, None)
-            return Lease(ledger, refund_on_error, self._change_lease)
+            return Lease(ledger, refund_on_error, self)
         except BaseException as error:
             self._end_without_lease(started, request, error)
             raise
@@ -60,7 +65,7 @@ class RateLimiter(BaseLimiter):
     ) -> None:
         """Debit work that is already done. This never refuses, and may leave debt."""
         request = make_request(entity_id, resource, consume, limits, also)
-        self._change_lease(self._charging(request))
+        self._write(self._charging(request))
 
     def pause(self, entity_id: str, resource: str, seconds: float) -> None:
         """Have every process refuse the entity this resource for at least so long."""
@@ -74,11 +79,7 @@ class RateLimiter(BaseLimiter):
     ) -> Status:
         """What `acquire` would find, at every level. Spends nothing."""
         chain_key = make_chain_key(entity_id, (check_resource(resource),), limits)
-        runtime, engine = self._in_process.get()
-        with self._if_unanswered(raises=True):
-            return runtime.run(
-                engine.peek(chain_key, self._backend.monotonic()), self._settings.timeout
-            )
+        return self._ask(lambda engine: engine.peek(chain_key, self._backend.monotonic()))
 
     def close(self) -> None:
         """Return prepaid tokens, finish writes in flight, record refusals and drop connections."""
@@ -93,7 +94,13 @@ class RateLimiter(BaseLimiter):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _change_lease(self, operation: Operation) -> None:
+    def _ask(self, question: Callable[[Engine], Flow[T]]) -> T:
+        runtime, engine = self._in_process.get()
+        with self._if_unanswered(raises=True):
+            return runtime.run(question(engine), self._settings.timeout)
+
+    def _write(self, operation: Operation) -> None:
+        """It goes on whatever becomes of its caller."""
         runtime, engine = self._in_process.get()
         with self._if_unanswered(raises=self._settings.on_unavailable == "block"):
             runtime.finish(operation(engine), self._settings.timeout)

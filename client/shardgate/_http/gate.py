@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Final, NotRequired, TypedDict
 
 from .. import AsyncLease, AsyncRateLimiter, Lease, RateLimiter
@@ -65,7 +66,7 @@ class Gate:
         if charge is None:
             return None
         if isinstance(limiter, RateLimiter):
-            return await asyncio.to_thread(limiter.acquire, *charge, limits=self._limits)
+            return await _acquire_in_thread(partial(limiter.acquire, *charge, limits=self._limits))
         return await limiter.acquire(*charge, limits=self._limits)
 
     def headers_to_add(self, lease: Lease | AsyncLease, present: Iterable[str]) -> dict[str, str]:
@@ -93,3 +94,30 @@ class Gate:
             return check_entity_id(entity_id, "the result of key")
         except ValueError:  # too long, or not Unicode
             return hash_key(entity_id)
+
+
+async def end(lease: Lease | AsyncLease) -> None:
+    """Free its slots, even if this task is being cancelled. A failure leaves them to lapse."""
+    if not lease.has_slots:
+        return
+    if isinstance(lease, AsyncLease):
+        await lease.__aexit__(None, None, None)
+    else:
+        await asyncio.shield(_end_in_thread(lease))
+
+
+def _end_in_thread(lease: Lease) -> asyncio.Future[None]:
+    return asyncio.get_running_loop().run_in_executor(None, lease.__exit__, None, None, None)
+
+
+async def _acquire_in_thread(acquire: Callable[[], Lease]) -> Lease:
+    def end_unwanted(done: asyncio.Future[Lease]) -> None:
+        if not (done.cancelled() or done.exception()):
+            _end_in_thread(done.result())
+
+    acquiring = asyncio.ensure_future(asyncio.to_thread(acquire))
+    try:
+        return await asyncio.shield(acquiring)
+    except asyncio.CancelledError:  # which does not stop the thread
+        acquiring.add_done_callback(end_unwanted)
+        raise

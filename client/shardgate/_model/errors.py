@@ -75,6 +75,8 @@ class RateLimitExceeded(Denied):
 
 def _shortage(status: LimitStatus) -> str:
     has = f"{status.name!r} of {status.entity_id!r} on {status.resource!r} has {status.balance}"
+    if status.hold_seconds:
+        return f"{has} of {status.capacity} slots free"
     if status.balance < status.requested:
         return f"{has}, not {status.requested}"
     return f"{has}, but spread over shards of which none has {status.requested}"

@@ -35,11 +35,14 @@ def rate_limit_headers(statuses: Iterable[LimitStatus], *, legacy: bool = False)
 
 def _policy(status: LimitStatus) -> str:
     quota = f'"{status.name}";q={int(status.amount)}'
+    if status.hold_seconds:
+        return f'{quota};qu="concurrent-requests"'
     return f"{quota};w={math.ceil(status.period_seconds)}" if status.period_seconds else quota
 
 
 def _service_limit(status: LimitStatus) -> str:
-    return f'"{status.name}";a={_available(status)};w={_window_seconds(status)}'
+    available = f'"{status.name}";a={_available(status)}'
+    return available if status.hold_seconds else f"{available};w={_window_seconds(status)}"
 
 
 def _available(status: LimitStatus) -> int:

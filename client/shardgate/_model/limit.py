@@ -1,6 +1,7 @@
-"""`Limit`: a rate, a quota or credits."""
+"""`Limit`: a rate, a quota, credits, or a cap on requests in flight."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -10,7 +11,7 @@ from shardgate_core.state import CREDITS, Rule
 from shardgate_core.units import from_nano, is_fine
 
 from . import periods
-from .limit_text import format_amount, format_period, parse_limit
+from .limit_text import format_amount, format_period, parse_amount, parse_limit
 from .schedule import Window, parse_when, stretch_at
 from .validation import (
     MAX_AMOUNT,
@@ -23,12 +24,16 @@ from .validation import (
 )
 
 MAX_LIMITS_PER_BUCKET: Final = 16
+DEFAULT_HOLD_SECONDS: Final = 60
+LONGEST_HOLD_SECONDS: Final = 86_400
+_MOST_SLOTS: Final = 1000
 _MAX_WINDOWS: Final = 32
 _SMALLEST_AMOUNT: Final = 1e-9
 _SHORTEST_SECONDS: Final = 0.001
 _MAX_ALERTS: Final = 10
 _LATEST_SOFT_ALERT: Final = 100  # times the amount
-_SHOWN_IF_SET: Final = {"measures", "shadow", "private", "alert_at", "is_credits", "alert_below"}
+_FIRST_SHOWN_IF_SET: Final = "measures"
+_CAP: Final = re.compile(r"\s*(\S+)\s+concurrent\s*", re.IGNORECASE)
 
 
 class Traits(TypedDict, total=False):
@@ -45,7 +50,7 @@ class Limit:
 
     A rate refills continuously, by `amount` in each `period_seconds`, up to `burst` (by default,
     `amount`). A quota has a `reset` instead, and returns whole at each one. Credits hold
-    only what `Admin.top_up` adds.
+    only what `Admin.top_up` adds. A cap has `hold_seconds`, and `amount` slots.
 
     A limit is debited by the amount that a request gives for what it `measures`: by default, its
     name. A `soft` one is debited and reported but never refuses. A `shadow` one reports the
@@ -66,6 +71,7 @@ class Limit:
     alert_at: tuple[float, ...] = ()
     is_credits: bool = False
     alert_below: float | None = None
+    hold_seconds: float | None = None
 
     def __post_init__(self) -> None:
         check_limit_name(self.name)
@@ -75,7 +81,10 @@ class Limit:
             raise ValueError(f"{self.name!r} can be soft or a shadow, but not both")
         periods.check_zone(self.tz)
         # One spelling for each limit, so that equal limits are stored and stamped alike.
-        fields = self._check_credits() if self.is_credits else self._check_rate_or_quota()
+        if self.hold_seconds is not None:
+            fields = self._check_cap()
+        else:
+            fields = self._check_credits() if self.is_credits else self._check_rate_or_quota()
         is_own_measure = self.measures in (None, self.name)
         fields["measures"] = None if is_own_measure else check_limit_name(self.measures)
         fields["alert_at"] = self._check_alert_at()
@@ -83,11 +92,13 @@ class Limit:
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        """The traits and alerts are left out where they are not set."""
+        """The later fields are left out where they are not set."""
+        fields = dataclasses.fields(self)
+        always = [each.name for each in fields].index(_FIRST_SHOWN_IF_SET)
         shown = (
             f"{each.name}={getattr(self, each.name)!r}"
-            for each in dataclasses.fields(self)
-            if each.name not in _SHOWN_IF_SET or getattr(self, each.name) != each.default
+            for position, each in enumerate(fields)
+            if position < always or getattr(self, each.name) != each.default
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -117,8 +128,7 @@ class Limit:
         return fields
 
     def _check_credits(self) -> dict[str, Any]:
-        periodic = self.period_seconds, self.burst, self.reset, self.schedule, self.tz != "UTC"
-        if self.amount or self.soft or any(periodic):
+        if self.amount or self.soft or self._is_periodic():
             raise ValueError(
                 f"{self.name!r} is credits, which hold only what top_up adds: they cannot be soft, "
                 "or have an amount, a period or a schedule"
@@ -128,6 +138,22 @@ class Limit:
             "amount": 0,
             "alert_below": None if below is None else self._exact("alert_below", below),
         }
+
+    def _check_cap(self) -> dict[str, Any]:
+        if self.soft or self.is_credits or self.alert_below or self._is_periodic():
+            raise ValueError(
+                f"{self.name!r} is a cap on requests in flight: it cannot be soft or credits, or "
+                "have a period, a schedule or an alert"
+            )
+        slots = check_number(f"the cap of {self.name!r}", self.amount, most=_MOST_SLOTS)
+        if slots % 1:
+            raise ValueError(f"the cap of {self.name!r} must be a whole number, not {slots}")
+        what = f"the hold_seconds of {self.name!r}"
+        seconds = check_number(what, self.hold_seconds, least=1, most=LONGEST_HOLD_SECONDS)
+        return {"amount": int(slots), "hold_seconds": from_ms(to_ms(seconds))}
+
+    def _is_periodic(self) -> bool:
+        return any([self.period_seconds, self.burst, self.reset, self.schedule, self.tz != "UTC"])
 
     def _check_alert_at(self) -> tuple[float, ...]:
         if isinstance(self.alert_at, str) or not isinstance(self.alert_at, Iterable):
@@ -249,8 +275,29 @@ class Limit:
         return cls(name, 0, is_credits=True, alert_below=alert_below, **traits)
 
     @classmethod
+    def concurrent(
+        cls,
+        name: str,
+        amount: int,
+        *,
+        hold_seconds: float = DEFAULT_HOLD_SECONDS,
+        **traits: Unpack[Traits],
+    ) -> "Limit":
+        """At most `amount` slots in use at once.
+
+        A lease's process renews its slots until it ends. Otherwise they lapse in `hold_seconds`.
+        """
+        check_number(f"the hold_seconds of {name!r}", hold_seconds)
+        return cls(name, amount, hold_seconds=hold_seconds, **traits)
+
+    @classmethod
     def parse(cls, name: str, text: str, **traits: Unpack[Traits]) -> "Limit":
-        """Read "100/minute" or "20 per 10 s" as a rate, and "1k/week" or "5M/year" as a quota."""
+        """Read "100/minute" or "20 per 10 s" as a rate, and "1k/week" or "5M/year" as a quota.
+
+        "5 concurrent" is a cap.
+        """
+        if isinstance(text, str) and (cap := _CAP.fullmatch(text)):
+            return cls(name, parse_amount(cap[1]), hold_seconds=DEFAULT_HOLD_SECONDS, **traits)
         amount, period = parse_limit(text)
         if isinstance(period, str):
             return cls.quota(name, amount, reset=period, **traits)
@@ -279,6 +326,9 @@ class Limit:
         notes += [f"alert at {fraction * 100:g}%" for fraction in self.alert_at]
         notes += [f"alert below {format_amount(self.alert_below)}"] if self.alert_below else []
         size = "credits" if self.is_credits else f"{format_amount(self.amount)}/{period}"
+        if self.hold_seconds:
+            size = f"{format_amount(self.amount)} concurrent"
+            notes += [f"held {self.hold_seconds:g} s"] * (self.hold_seconds != DEFAULT_HOLD_SECONDS)
         return f"{size} ({', '.join(notes)})" if notes else size
 
 
@@ -308,11 +358,18 @@ def needs_format_2(limit: Limit) -> bool:
     """Whether a release that knows only format 1 would misread it."""
     sizes = [limit.amount, limit.burst, *(n for w in limit.schedule for n in (w.amount, w.burst))]
     is_new = limit.measures or limit.shadow or limit.private or limit.alert_at or not limit.amount
-    return bool(is_new) or any(is_fine(to_nano(size)) for size in sizes if size)
+    return bool(is_new or limit.hold_seconds) or any(
+        is_fine(to_nano(size)) for size in sizes if size
+    )
 
 
 def is_zero(limit: Limit) -> bool:
     return not (limit.amount or limit.is_credits)
+
+
+def has_slots(limit: Limit) -> bool:
+    """A cap of 0 is a zero limit like any other."""
+    return bool(limit.hold_seconds and limit.amount)
 
 
 def rule_name(limit: Limit) -> str:
@@ -320,7 +377,7 @@ def rule_name(limit: Limit) -> str:
 
 
 def rule_at(limit: Limit, now_ms: int) -> Rule:
-    """Of any limit but a zero one, which no bucket holds."""
+    """Of any limit but a zero one or a cap, which no bucket holds."""
     alerts = [limit.alert_below] if limit.alert_below else limit.alert_at
     return _sized_rule(limit, now_ms)._replace(
         shadow=limit.shadow,

@@ -25,6 +25,7 @@ class LimitStatus:
     shadow: bool = False
     private: bool = False
     is_credits: bool = False
+    hold_seconds: float | None = None  # of a cap, whose balance is its free slots
 
     @property
     def can_refuse(self) -> bool:

@@ -35,12 +35,16 @@ class Link(NamedTuple):
     spec: BucketSpec
     resources: tuple[str, ...]  # whose amounts it takes
     meter: Meter
+    slot_names: frozenset[str] = frozenset()  # which only caps measure, and no bucket counts
 
     def amounts(self, demand: Demand) -> Amounts:
         """By limit. A resource's bucket counts every name, limited there or not, for its usage."""
         measures = self.meter.measures
         if self.spec.key.resource != ALL_RESOURCES:
-            return measures.by_limit(demand[self.spec.key.resource])
+            amounts = demand[self.spec.key.resource]
+            if self.slot_names:
+                amounts = {name: n for name, n in amounts.items() if name not in self.slot_names}
+            return measures.by_limit(amounts)
         total: dict[str, int] = {}
         for resource in self.resources:
             for name, amount in demand[resource].items():
@@ -49,13 +53,27 @@ class Link(NamedTuple):
         return measures.by_limit(total)
 
 
+class Cap(NamedTuple):
+    """One limit on requests in flight, of a bucket of a chain."""
+
+    key: BucketKey
+    limit: Limit
+    resources: tuple[str, ...]  # whose amounts it takes
+
+    def amount(self, demand: Demand) -> int:
+        name = self.limit.measures or self.limit.name
+        return sum(demand[resource].get(name, 0) for resource in self.resources)
+
+
 class Chain:
     """The entity's buckets, then those of each ancestor that cascade reaches."""
 
     def __init__(self, namespace: str, chain_key: ChainKey, documents: Documents) -> None:
         self.key = chain_key
         self.links: list[Link] = []
+        self.caps: list[Cap] = []
         self.names: dict[str, set[str]] = {resource: set() for resource in chain_key.resources}
+        self._slot_names: dict[str, set[str]] = {r: set() for r in chain_key.resources}
         self.disabled: BucketKey | None = None
         line = lineage(chain_key.entity_id, documents)
         resources = *chain_key.resources, ALL_RESOURCES
@@ -70,20 +88,36 @@ class Chain:
                 inline = chain_key.inline if own and resource == chain_key.resources[0] else ()
                 specs[resource] = spec_for(key, documents, inline)
             self._add_links(specs, OWN_USE if own else DESCENDANTS_USE)
+        if any(self._slot_names.values()):
+            self._set_slot_names_apart()
 
     def _add_links(self, specs: dict[str, BucketSpec], counter_prefix: str) -> None:
         def add(spec: BucketSpec, resources: tuple[str, ...]) -> None:
             self.links.append(Link(spec, resources, Meter(counter_prefix, spec.policy.measures)))
+            self.caps += [Cap(spec.key, limit, resources) for limit in spec.policy.caps]
 
         spanning = specs.pop(ALL_RESOURCES)
         for resource, spec in specs.items():
             add(spec, (resource,))
             self.names[resource].update(spec.policy.measures.names, spanning.policy.measures.names)
+            if spec.policy.slot_names or spanning.policy.slot_names:
+                self._slot_names[resource].update(
+                    spec.policy.slot_names, spanning.policy.slot_names
+                )
         limited = tuple(resource for resource, spec in specs.items() if not spec.policy.bypass)
         if spanning.policy.limits and limited:
             add(spanning, limited)
         if not specs:  # the spanning bucket itself was asked about
             add(spanning, ())
+
+    def _set_slot_names_apart(self) -> None:
+        only_slots = {r: frozenset(names - self.names[r]) for r, names in self._slot_names.items()}
+        self.links = [
+            link._replace(slot_names=only_slots.get(link.spec.key.resource, frozenset()))
+            for link in self.links
+        ]
+        for resource, names in only_slots.items():
+            self.names[resource] |= names
 
     def defines(self, demand: Demand) -> bool:
         return all(amounts.keys() <= self.names[resource] for resource, amounts in demand.items())

@@ -5,7 +5,7 @@ tokens, and is still counted.
 """
 
 from collections.abc import Collection, Iterable
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, Self
 
 from shardgate_core.state import Amounts
 
@@ -19,18 +19,23 @@ _UNLIMITED: Final = "="
 class Measures:
     """Of one bucket. Where each limit measures its own name, amounts pass unchanged."""
 
-    def __init__(self, limits: Iterable[Limit]) -> None:
-        self._keys: dict[str, list[str]] = {}
-        for limit in limits:
-            self._keys.setdefault(limit.measures or limit.name, []).append(rule_name(limit))
-        self.names = frozenset(self._keys)
-        self._is_plain = all(keys == [name] for name, keys in self._keys.items())
+    def __init__(self, rules_by_measure: dict[str, list[str]]) -> None:
+        self.rules_by_measure = rules_by_measure
+        self.names = frozenset(rules_by_measure)
+        self._is_plain = all(keys == [name] for name, keys in self.rules_by_measure.items())
         # Of the limits that share a measure, the first speaks for its usage.
         self._counted_as = {
             key: None if at else name
-            for name, keys in self._keys.items()
+            for name, keys in self.rules_by_measure.items()
             for at, key in enumerate(keys)
         }
+
+    @classmethod
+    def of(cls, limits: Iterable[Limit]) -> Self:
+        rules_by_measure: dict[str, list[str]] = {}
+        for limit in limits:
+            rules_by_measure.setdefault(limit.measures or limit.name, []).append(rule_name(limit))
+        return cls(rules_by_measure)
 
     def by_limit(self, amounts: Amounts) -> Amounts:
         if self._is_plain:
@@ -55,7 +60,9 @@ class Measures:
 
     def _keys_of(self, name: str) -> list[str]:
         """A limit may bear this name and measure something else."""
-        return self._keys.get(name) or [_UNLIMITED + name if name in self._counted_as else name]
+        return self.rules_by_measure.get(name) or [
+            _UNLIMITED + name if name in self._counted_as else name
+        ]
 
 
 class Meter(NamedTuple):

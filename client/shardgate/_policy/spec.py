@@ -17,6 +17,7 @@ from .._model.errors import KILL_SWITCH, Cause, ResourceDisabled
 from .._model.limit import (
     MAX_LIMITS_PER_BUCKET,
     Limit,
+    has_slots,
     is_zero,
     largest_capacity,
     limit_to_json,
@@ -75,11 +76,14 @@ class Policy:
         self.bypass = any(level.bypass for level in levels)
         self.has_entity_levels = any(level.version for level in levels[2:])
         self.topped_up = levels[-1].topped_up
-        self.measures = Measures(self.limits[name] for name in sorted(self.limits))
-        in_force = [] if self.bypass else [self.limits[name] for name in sorted(self.limits)]
+        ordered = [self.limits[name] for name in sorted(self.limits)]
+        self.measures = Measures.of(limit for limit in ordered if not has_slots(limit))
+        self.slot_names = {limit.measures or limit.name for limit in ordered if has_slots(limit)}
+        in_force = [] if self.bypass else ordered
+        self.caps = [limit for limit in in_force if has_slots(limit)]
         # A bucket holds no zero limit: to it, one has left the policy.
         self.zero = [limit for limit in in_force if is_zero(limit)]
-        self._held = [limit for limit in in_force if not is_zero(limit)]
+        self._held = [limit for limit in in_force if not (is_zero(limit) or has_slots(limit))]
         self.shadows = frozenset(rule_name(limit) for limit in self._held if limit.shadow)
         self.largest = {
             limit.name: largest_capacity(limit)

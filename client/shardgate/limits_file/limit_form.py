@@ -3,7 +3,7 @@
 import re
 from typing import Any, Final
 
-from .._model.limit import Limit
+from .._model.limit import DEFAULT_HOLD_SECONDS, Limit
 from .._model.limit_text import format_amount, format_period, parse_amount
 from .._model.periods import check_reset, check_zone
 from .._model.validation import check_limit_name
@@ -12,7 +12,7 @@ from .syntax import Node
 _FLAGS: Final = ("soft", "shadow", "private", "credits")
 LIMIT_KEYS: Final = (
     *("amount", "period", "burst", "schedule", "reset", "tz"),
-    *("measures", "alert_at", "alert_below", *_FLAGS),
+    *("measures", "alert_at", "alert_below", "concurrent", "hold_seconds", *_FLAGS),
 )
 WINDOW_KEYS: Final = ("when", "amount", "burst")
 
@@ -29,12 +29,17 @@ def read_limit(key: Node, node: Node) -> Limit:
     arguments = {
         w: _read(w, field) for w, field in fields.items() if w not in ("period", "schedule")
     }
+    if "concurrent" in fields and (arguments.get("credits") or "amount" in fields):
+        raise key.error(f"'concurrent' is the size of {name!r}: leave out 'amount' and 'credits'")
     if arguments.pop("credits", False):
         arguments = {"amount": 0, "is_credits": True} | arguments
+    elif "concurrent" in fields:
+        slots = arguments.pop("concurrent")
+        arguments = {"amount": slots, "hold_seconds": DEFAULT_HOLD_SECONDS} | arguments
     elif "amount" not in fields or ("period" in fields) == ("reset" in fields):
         raise key.error(
             f"{name!r} needs 'amount', and either 'period' or, for a quota, 'reset'; "
-            "or else 'credits: true'"
+            "or else 'concurrent' or 'credits: true'"
         )
     if period := fields.get("period"):
         if period.text().isdigit():
@@ -60,7 +65,8 @@ def parse_short_form(name: str, text: str) -> Limit:
 def write_limit(limit: Limit) -> str | dict[str, Any]:
     """The shortest form that `read_limit` reads back."""
     period = None if limit.period_seconds is None else format_period(limit.period_seconds)
-    fields = {"credits": True} if limit.is_credits else {"amount": _number(limit.amount)}
+    size_key = "concurrent" if limit.hold_seconds else "amount"
+    fields = {"credits": True} if limit.is_credits else {size_key: _number(limit.amount)}
     fields |= _written(
         period=period,
         reset=limit.reset,
@@ -73,7 +79,10 @@ def write_limit(limit: Limit) -> str | dict[str, Any]:
         private=limit.private,
         alert_at=list(map(_number, limit.alert_at)),
         alert_below=limit.alert_below,
+        hold_seconds=limit.hold_seconds != DEFAULT_HOLD_SECONDS and limit.hold_seconds,
     )
+    if limit.hold_seconds:
+        return str(limit) if len(fields) == 1 else fields
     if limit.is_credits:
         return "credits" if len(fields) == 1 else fields
     # "100/day" is a rate, so a daily quota has no short form.

@@ -9,6 +9,7 @@ class Update:
         self.conditions: list[str] = []
         self.sets: list[str] = []
         self.adds: list[str] = []
+        self.deletes: list[str] = []  # from sets
         self.removes: list[str] = []
         self.has_fine_amount = False
         self._key = key
@@ -53,9 +54,11 @@ class Update:
 
     def params(self) -> Item:
         """The parameters of `UpdateItem`. Either way the reply carries the item, at no cost."""
-        expression = "SET " + ", ".join(self.sets)  # every write sets its id
+        expression = "SET " + ", ".join(self.sets)  # every write sets something
         if self.adds:
             expression += " ADD " + ", ".join(self.adds)
+        if self.deletes:
+            expression += " DELETE " + ", ".join(self.deletes)
         if self.removes:
             expression += " REMOVE " + ", ".join(self.removes)
         params = {

@@ -29,6 +29,8 @@ class Kind(StrEnum):
     USAGE = "USAGE"
     AUDIT = "AUDIT"
     TOP_UP = "TOPUP"
+    SLOTS = "SLOTS"
+    LEASE = "LEASE"
     REFUSALS = "REFUSALS"
     ALERT = "ALERT"
     # Index keys. The last two also key the items that guard administrators' changes.

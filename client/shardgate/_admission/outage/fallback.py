@@ -19,9 +19,12 @@ from ..._bucket.withdrawals import Result
 from ..._model.amounts import less, negated, positive, sum_amounts
 from ..._model.settings import Settings
 from ..._policy.cache import PolicyCache
+from ..._policy.chain import Chain
+from ..._slots.holding import Holding
 from ..ledger import Account, Ledger, Tally, Unpaid, open_ledger
 from ..refusal import refused
 from ..request import Request
+from ..slots import Slots
 from ..tokens import TokenClaim, check_sizes, claims_as_last_seen
 from .breaker import Breaker
 from .flood import refusal_of_flood
@@ -40,6 +43,7 @@ class Fallback:
         breaker: Breaker,
         policies: PolicyCache,
         buckets: Buckets,
+        slots: Slots,
     ) -> None:
         self._env = env
         self._mode = settings.on_unavailable
@@ -47,11 +51,16 @@ class Fallback:
         self._breaker = breaker
         self._policies = policies
         self._buckets = buckets
+        self._slots = slots
         self._unmetered = UnmeteredUse()
         self._local = LocalBuckets(settings.local_fraction)
 
     def admit(
-        self, request: Request, claims: Sequence[TokenClaim], results: Mapping[TokenClaim, Result]
+        self,
+        request: Request,
+        claims: Sequence[TokenClaim],
+        results: Mapping[TokenClaim, Result],
+        holdings: Sequence[Holding] = (),
     ) -> Ledger | None:
         """None if it is to stay unanswered. It has `claims` if it got as far as its policy."""
         if self._mode == "block":
@@ -60,7 +69,11 @@ class Fallback:
         request.is_degraded = True
         is_outage = self._breaker.is_outage(request.answers_before)
         is_guess = not (claims or is_outage or self._policies.has_read(request.chain_key))
-        claims = claims or self._last_known_claims(request, is_outage, is_guess)
+        if not claims and (chain := self._last_known_chain(request, is_outage)):
+            claims = claims_as_last_seen(chain, request.demand, self._buckets)
+            if not is_guess:
+                check_sizes(claims)
+            holdings = self._slots.wanted(chain, request.demand) if chain.caps else ()
         if is_guess and any(claim.link.spec.denial(claim.amounts) for claim in claims):
             return None  # its own policy may give it access, or not
         tallies: list[Tally] = [] if is_outage else [self._unmetered]
@@ -76,6 +89,7 @@ class Fallback:
             raise flood
         if paused := {c: pause for c in unpaid if (pause := c.known_pause(now_ms))}:
             raise refused(claims, paused, now_ms)
+        self._slots.take_unmetered(holdings, is_outage=is_outage)
         if refusals := self._take(unpaid, tallies, now_ms):
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
                 return None  # too large for this process's fraction, not for the limit
@@ -88,7 +102,7 @@ class Fallback:
                     for c, r in refusals.items()
                 }
             raise refused(claims, refusals, now_ms)
-        ledger = open_ledger(self._env, None, request.demand, claims, results)
+        ledger = open_ledger(self._env, None, request.demand, claims, results, holdings)
         for account in ledger.accounts:
             if not account.receipts:
                 account.is_metered, account.unpaid = False, Unpaid(account.amounts, now_ms, tallies)
@@ -138,22 +152,15 @@ class Fallback:
                 overdrawn[claim] = results[claim]._replace(failure=refusal)
         return overdrawn
 
-    def _last_known_claims(
-        self, request: Request, is_outage: bool, is_guess: bool
-    ) -> list[TokenClaim]:
+    def _last_known_chain(self, request: Request, is_outage: bool) -> Chain | None:
         """What was last known still refuses what it would have refused."""
         # Naming a resource or a limit that is new here must be no way round the known ones.
         in_part = self._mode == "allow" and not is_outage
         chain = self._policies.last_known_chain(request.chain_key, in_part=in_part)
         if chain is None:
-            return []
+            return None
         chain.check_enabled()
-        if not (in_part or chain.defines(request.demand)):
-            return []
-        claims = claims_as_last_seen(chain, request.demand, self._buckets)
-        if not is_guess:
-            check_sizes(claims)
-        return claims
+        return chain if in_part or chain.defines(request.demand) else None
 
     def _take(
         self, claims: list[TokenClaim], tallies: list[Tally], now_ms: int

@@ -1,0 +1,96 @@
+"""`wait=` for a slot: first come, first served within the process.
+
+Nothing says when a slot will be freed, so the head of each line asks again and again, and at once
+when this process frees one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+from shardgate_core.effects import Flow
+
+from .._slots.items import SlotKey
+from .admission import admit
+from .context import Context
+from .ledger import Ledger
+from .request import Request
+from .slots import NoSlot
+
+_FIRST_POLL_SECONDS: Final = 0.05
+_LONGEST_POLL_SECONDS: Final = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class _Line:
+    refusal: NoSlot  # the latest
+    requests: dict[int, Request] = field(default_factory=dict)  # by `id`, in order
+
+    @property
+    def key(self) -> SlotKey:
+        return self.refusal.refused.key
+
+    @property
+    def head(self) -> Request:
+        return next(iter(self.requests.values()))
+
+
+class SlotLines:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lines: dict[SlotKey, _Line] = {}
+        context.slots.lanes.on_freed = self._nudge_head
+
+    def admit(self, request: Request) -> Flow[Ledger]:
+        env, poll_seconds = self._context.env, _FIRST_POLL_SECONDS
+        line = self._join_existing_line(request)
+        try:
+            while True:
+                if line and line.head is not request:
+                    yield from request.sleep_until(request.waits_until)
+                    if line.head is not request:
+                        raise line.refusal.public()
+                try:
+                    return (yield from admit(self._context, request))
+                except NoSlot as refusal:
+                    if env.monotonic() >= request.waits_until:
+                        raise
+                    line = self._join(request, refusal, line)
+                if line.head is request:
+                    seconds = env.rng.uniform(poll_seconds / 2, poll_seconds)
+                    poll_seconds = min(2 * poll_seconds, _LONGEST_POLL_SECONDS)
+                    yield from request.sleep_until(
+                        min(env.monotonic() + seconds, request.waits_until)
+                    )
+        finally:
+            self._leave(request, line)
+
+    def _join_existing_line(self, request: Request) -> _Line | None:
+        chain = self._context.policies.last_known_chain(request.chain_key) if self._lines else None
+        for cap in chain.caps if chain else ():
+            line = self._lines.get(SlotKey(cap.key, cap.limit.name))
+            if line and cap.amount(request.demand):
+                line.requests[id(request)] = request
+                return line
+        return None
+
+    def _join(self, request: Request, refusal: NoSlot, earlier: _Line | None) -> _Line:
+        line = self._lines.setdefault(refusal.refused.key, _Line(refusal))
+        if line is not earlier:
+            self._leave(request, earlier)
+            line.requests[id(request)] = request
+        line.refusal = refusal
+        return line
+
+    def _leave(self, request: Request, line: _Line | None) -> None:
+        if line is None:
+            return
+        was_head = line.head is request
+        del line.requests[id(request)]
+        if not line.requests:
+            del self._lines[line.key]
+        elif was_head:
+            self._nudge_head(line.key)
+
+    def _nudge_head(self, key: SlotKey) -> None:
+        if (line := self._lines.get(key)) and (nudge := line.head.nudge):
+            nudge.set(None)

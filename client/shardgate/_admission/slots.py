@@ -1,0 +1,120 @@
+"""A request's slots, all or none. They are taken before any token, so a refusal spends none."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from shardgate_core.effects import Flow, attempt_all, run_all
+from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.table import Environment, Table
+from shardgate_core.units import TOKEN
+
+from .._model.errors import RateLimitExceeded, RequestTooLarge
+from .._model.settings import Settings
+from .._policy.chain import Chain, Demand
+from .._slots.holding import RETRY_HINT_SECONDS, Holding
+from .._slots.items import SlotKey
+from .._slots.lanes import Lanes
+from .._slots.renewal import Renewal
+from .._slots.unmetered import UnmeteredSlots
+
+
+@dataclass(eq=False, slots=True)
+class NoSlot(Exception):
+    """`RateLimitExceeded`, with what a waiter needs to know."""
+
+    refused: Holding
+    holdings: Sequence[Holding]
+
+    def public(self) -> RateLimitExceeded:
+        statuses = [each.status() for each in self.holdings]
+        return RateLimitExceeded(RETRY_HINT_SECONDS, statuses)._because(self.refused.cause)
+
+
+class Slots:
+    def __init__(self, env: Environment, settings: Settings) -> None:
+        self.lanes = Lanes(env, settings.budget_seconds)
+        self._env = env
+        self._settings = settings
+        self._renewal = Renewal(env, settings.budget_seconds, self.lanes)
+        self._unmetered = UnmeteredSlots()
+
+    def wanted(self, chain: Chain, demand: Demand) -> list[Holding]:
+        """Yet to be taken. A part of a slot is a whole one."""
+        holdings = []
+        for cap in chain.caps:
+            slots, key = -(-cap.amount(demand) // TOKEN), SlotKey(cap.key, cap.limit.name)
+            holding = Holding(
+                key, cap.limit, slots, self._env.new_id(), self.lanes.last_in_use(key)
+            )
+            if slots > holding.cap and not cap.limit.shadow:
+                raise RequestTooLarge(
+                    f"{slots} is above the cap of {key.limit_name!r} for {cap.key.entity_id!r} on "
+                    f"{cap.key.resource!r}, which is {holding.cap}"
+                )._because(holding.cause)
+            holdings += [holding] if slots else []
+        return holdings
+
+    def take(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
+        """Raises `NoSlot` or an error, and then none is held."""
+        # A child that is full must not keep taking and freeing its parent's.
+        doubtful = [each for each in holdings if each.seen_in_use + each.slots > each.cap]
+        for group in (doubtful, [each for each in holdings if each not in doubtful]):
+            results = yield from attempt_all([self._take(each, deadline) for each in group])
+            errors = [result for result in results if result]
+            # A definite answer outranks silence, which might fail open.
+            lasting = [e for e in errors if not isinstance(e, RateLimiterUnavailable)]
+            if failures := [*lasting, *_refusals(holdings), *errors]:
+                yield from self.give_up(holdings, deadline)
+                raise failures[0]
+        for holding in holdings:
+            if holding.is_open:
+                yield from self._renewal.keep(holding)
+
+    def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> None:
+        """On any thread, for `on_unavailable`. Raises `NoSlot`, and then none of these is held."""
+        settings, wanted = self._settings, [each for each in holdings if not each.is_open]
+        for holding in wanted:
+            room = math.inf if is_outage else holding.cap - self.lanes.last_in_use(holding.key)
+            if settings.on_unavailable == "local":
+                room = min(room, max(1, round(holding.cap * settings.local_fraction)))
+            if room < math.inf:
+                self._unmetered.take(holding, int(room))
+        for refusal in _refusals(holdings):
+            for holding in wanted:
+                holding.is_open = False
+            raise refusal
+
+    def adopt(self, holdings: Sequence[Holding]) -> Flow[None]:
+        """Those of a stored lease, which another process may have taken."""
+        for holding in holdings:
+            holding.is_open = True
+            yield from self._renewal.keep(holding, is_new=False)
+
+    def renew(self, holdings: Sequence[Holding], deadline: float) -> Flow[bool]:
+        """Whether all are still held."""
+        table, wanted = Table(self._env, deadline), [x for x in holdings if not x.is_refused]
+        metered = [each for each in wanted if each.is_open and each.is_metered]
+        yield from run_all([self._renewal.renew(table, [each]) for each in metered])
+        return all(each.is_open or not each.is_metered for each in wanted)
+
+    def free(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
+        """Each is freed once. One that cannot be is no longer renewed, so it lapses."""
+        held = [each for each in holdings if each.is_open]
+        for holding in held:
+            holding.is_open = False
+            self._renewal.forget(holding)
+        yield from run_all([self.lanes.free(each, deadline) for each in held if each.is_metered])
+
+    def give_up(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
+        with suppress(ShardgateError):
+            yield from self.free(holdings, deadline)
+
+    def _take(self, holding: Holding, deadline: float) -> Flow[None]:
+        cap = holding.cap - self._unmetered.in_use(holding.key)
+        yield from self.lanes.take(holding, cap, deadline)
+
+
+def _refusals(holdings: Sequence[Holding]) -> list[NoSlot]:
+    return [NoSlot(x, holdings) for x in holdings if x.is_refused and not x.limit.shadow]

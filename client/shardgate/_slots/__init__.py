@@ -1,0 +1,1 @@
+"""Caps on requests in flight: who holds each slot, and until when."""

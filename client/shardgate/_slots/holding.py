@@ -1,0 +1,66 @@
+"""What one lease holds of one cap, and what callers are told of a cap."""
+
+from dataclasses import dataclass
+
+from .._model.errors import Cause
+from .._model.limit import Limit
+from .._model.status import LimitStatus
+from .._model.validation import to_ms
+from .items import SlotKey
+
+# A slot may be freed at any moment, so its expiry says nothing of when to come back.
+RETRY_HINT_SECONDS = 1.0
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Holding:
+    """Only its lease refers to it strongly, so it is renewed for just as long as that lives."""
+
+    key: SlotKey
+    limit: Limit
+    slots: int
+    holder_id: str
+    seen_in_use: int = 0  # by everyone, as of the latest reply
+    is_open: bool = False  # taken, and since neither freed nor found to have lapsed
+    is_refused: bool = False
+    is_metered: bool = True  # if not, `on_unavailable` granted it, and the table is never told
+    calls: int = 0  # that taking it waited for
+    renew_at: float = 0  # on the monotonic clock
+
+    @property
+    def cap(self) -> int:
+        return int(self.limit.amount)
+
+    @property
+    def hold_ms(self) -> int:
+        return to_ms(self.limit.hold_seconds or 0)
+
+    @property
+    def cause(self) -> Cause:
+        return Cause(self.key.bucket.entity_id, self.key.bucket.resource, self.key.limit_name)
+
+    def status(self) -> LimitStatus:
+        return status_of(self.key, self.limit, self.seen_in_use, self.slots, self.is_refused)
+
+
+def status_of(
+    key: SlotKey, limit: Limit, in_use: int, requested: int = 0, is_refused: bool = False
+) -> LimitStatus:
+    return LimitStatus(
+        entity_id=key.bucket.entity_id,
+        resource=key.bucket.resource,
+        name=limit.name,
+        amount=limit.amount,
+        capacity=limit.amount,
+        period_seconds=None,
+        soft=False,
+        balance=limit.amount - in_use,
+        requested=requested,
+        exceeded=is_refused,
+        retry_after_seconds=RETRY_HINT_SECONDS * is_refused,
+        reset_after_seconds=0,
+        measures=limit.measures or limit.name,
+        shadow=limit.shadow,
+        private=limit.private,
+        hold_seconds=limit.hold_seconds,
+    )

@@ -1,0 +1,181 @@
+"""Taking and freeing slots. What arrives while an item's write is in flight shares the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Final
+
+from shardgate_core.effects import Flow, Signal, Spawn, Wait
+from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.table import Environment, Table
+
+from .._model.lru import Lru
+from . import items
+from .holding import Holding
+from .items import MOST_HOLDERS_IN_A_WRITE, Holder, Holders, SlotKey
+
+# A moment's grace lets a write that ends at the same deadline say what went wrong.
+_GRACE_SECONDS: Final = 0.005
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    holding: Holding
+    deadline: float
+    cap: int = 0  # of a take
+    is_abandoned: bool = False
+    done: Signal[Exception | None] = field(default_factory=Signal)
+
+
+@dataclass(slots=True)
+class _Lane:
+    takes: list[_Job] = field(default_factory=list)
+    frees: list[_Job] = field(default_factory=list)
+
+
+class Lanes:
+    def __init__(self, env: Environment, budget_seconds: float) -> None:
+        self.on_freed: Callable[[SlotKey], None] = lambda key: None
+        self._env = env
+        self._budget_seconds = budget_seconds
+        self._lanes: dict[SlotKey, _Lane] = {}
+        self._last_in_use: Lru[SlotKey, int] = Lru()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._lanes
+
+    def last_in_use(self, key: SlotKey) -> int:
+        """Safe on any thread."""
+        return self._last_in_use.peek(key) or 0
+
+    def note(self, key: SlotKey, holders: Holders) -> int:
+        return self._last_in_use.put(key, items.count(holders, live_at_ms=self._env.now_ms()))
+
+    def take(self, holding: Holding, cap: int, deadline: float) -> Flow[None]:
+        """Afterwards the holding is open, or refused."""
+        job = _Job(holding, deadline, cap)
+        (yield from self._lane_of(holding.key)).takes.append(job)
+        yield from self._await(job, deadline + _GRACE_SECONDS)
+
+    def free(self, holding: Holding, deadline: float) -> Flow[None]:
+        """It has a `timeout` of its own, however long its caller waits."""
+        holding.is_open = False
+        job = _Job(holding, self._env.monotonic() + self._budget_seconds)
+        (yield from self._lane_of(holding.key)).frees.append(job)
+        yield from self._await(job, deadline)
+
+    def _await(self, job: _Job, deadline: float) -> Flow[None]:
+        if not (yield Wait(job.done, deadline)):
+            job.is_abandoned = True
+            entity_id = job.holding.key.bucket.entity_id
+            raise RateLimiterUnavailable(f"no answer in time for the slots of {entity_id!r}")
+        if job.done.value:
+            raise job.done.value
+
+    def _lane_of(self, key: SlotKey) -> Flow[_Lane]:
+        if key not in self._lanes:
+            self._lanes[key] = _Lane()
+            yield Spawn(self._serve(key, self._lanes[key]))
+        return self._lanes[key]
+
+    def _serve(self, key: SlotKey, lane: _Lane) -> Flow[None]:
+        try:
+            while lane.frees or lane.takes:
+                while frees := _next_of(lane.frees):
+                    yield from self._run(frees, self._free(self._table_for(frees), key, frees))
+                if takes := _next_of(lane.takes):
+                    yield from self._serve_takes(key, lane, takes)
+        finally:
+            del self._lanes[key]
+
+    def _serve_takes(self, key: SlotKey, lane: _Lane, takes: list[_Job]) -> Flow[None]:
+        table = self._table_for(takes)
+        yield from self._run(takes, self._take(table, key, takes))
+        # A write whose outcome is unknown may have taken slots too.
+        unwanted = [
+            job.holding
+            for job in takes
+            if table.calls and (job.is_abandoned or job.done.value) and not job.holding.is_refused
+        ]
+        for holding in unwanted:
+            holding.is_open = False
+            lane.frees.append(_Job(holding, self._env.monotonic() + self._budget_seconds))
+
+    def _table_for(self, jobs: list[_Job]) -> Table:
+        return Table(self._env, max(job.deadline for job in jobs))
+
+    def _run(self, jobs: list[_Job], work: Flow[None]) -> Flow[None]:
+        failure = None
+        try:
+            yield from work
+        except Exception as error:
+            failure = error
+        for job in jobs:
+            if not job.done.is_set:
+                job.done.set(failure)
+
+    def _free(self, table: Table, key: SlotKey, jobs: list[_Job]) -> Flow[None]:
+        holders = {job.holding.holder_id: Holder(job.holding.slots, 0) for job in jobs}
+        in_use = self.note(key, (yield from items.free(table, key, holders)).holders)
+        for job in jobs:
+            job.holding.seen_in_use = in_use
+        self.on_freed(key)
+
+    def _take(self, table: Table, key: SlotKey, jobs: list[_Job]) -> Flow[None]:
+        """Blind if they all seemed to fit. A read costs a twentieth of a large write that fails."""
+        holders: Holders | None = None
+        if len(_fitting(jobs, self.last_in_use(key))) < len(jobs):
+            holders = yield from items.read(table, key)
+        while jobs := self._undecided(table, key, jobs, holders):
+            now_ms, chosen = self._env.now_ms(), _fitting(jobs, items.count(holders or {}))
+            lapsed = {i: each for i, each in (holders or {}).items() if each.until_ms <= now_ms}
+            if lapsed and len(chosen) < len(jobs):
+                some = dict(islice(lapsed.items(), MOST_HOLDERS_IN_A_WRITE))
+                holders = (yield from items.free(table, key, some, if_lapsed=True)).holders
+                continue
+            for job in jobs:
+                if job not in chosen:
+                    job.holding.is_refused = True
+                    job.holding.seen_in_use = items.count(holders or {}) + _slots_of(chosen)
+                    job.holding.calls = table.calls
+                    job.done.set(None)
+            takers = {
+                job.holding.holder_id: Holder(job.holding.slots, now_ms + job.holding.hold_ms)
+                for job in chosen
+            }
+            if takers:
+                cap = min(job.cap for job in chosen)
+                holders = (yield from items.take(table, key, takers, cap)).holders
+
+    def _undecided(
+        self, table: Table, key: SlotKey, jobs: list[_Job], holders: Holders | None
+    ) -> list[_Job]:
+        """The item, and not a write's reply, says who holds: a reply may have been lost."""
+        in_use = 0 if holders is None else self.note(key, holders)
+        for job in jobs:
+            if job.holding.holder_id in (holders or ()) and not job.done.is_set:
+                job.holding.is_open, job.holding.seen_in_use = True, in_use
+                job.holding.calls = table.calls
+                job.done.set(None)
+        return [job for job in jobs if not (job.done.is_set or job.is_abandoned)]
+
+
+def _next_of(jobs: list[_Job]) -> list[_Job]:
+    taken, jobs[:] = jobs[:MOST_HOLDERS_IN_A_WRITE], jobs[MOST_HOLDERS_IN_A_WRITE:]
+    return taken
+
+
+def _slots_of(jobs: list[_Job]) -> int:
+    return sum(job.holding.slots for job in jobs)
+
+
+def _fitting(jobs: list[_Job], in_use: int) -> list[_Job]:
+    """In their order of arrival. While a cap changes, the lower one holds."""
+    chosen, cap = [], None
+    for job in jobs:
+        lowest = job.cap if cap is None else min(cap, job.cap)
+        if in_use + job.holding.slots <= lowest:
+            chosen.append(job)
+            in_use, cap = in_use + job.holding.slots, lowest
+    return chosen

@@ -1,0 +1,334 @@
+"""Caps on requests in flight."""
+
+import asyncio
+import gc
+
+import pytest
+
+from shardgate import (
+    ConfigurationError,
+    Limit,
+    RateLimiterUnavailable,
+    RateLimitExceeded,
+    RequestTooLarge,
+    ResourceDisabled,
+)
+from tests.support.wire import DROP, before, error, lose_reply
+from tests.support.world import in_threads, refusal, wait_until
+
+CAP = Limit.concurrent("streams", 2)
+QUOTA = Limit.quota("n", 10, reset="month")
+SLOT, BOTH = {"streams": 1}, {"streams": 1, "n": 1}
+
+
+def is_slots(call):
+    return "/SLOTS#" in call.key
+
+
+def hold(limiter, tries, amounts=SLOT, entity="e", **options):
+    leases = []
+    for _ in range(tries):
+        try:
+            leases.append(limiter.acquire(entity, "r", amounts, **options))
+        except RateLimitExceeded:
+            continue
+    return leases
+
+
+def free_slots(admin, entity="e", resource="r"):
+    return admin.status(entity, resource).limits["streams"].balance
+
+
+@pytest.fixture
+def w(single):
+    single.admin.set_limits([CAP, QUOTA])
+    return single
+
+
+@pytest.fixture
+def box(shardgate_sandbox):
+    shardgate_sandbox.admin().set_limits([CAP, QUOTA])
+    return shardgate_sandbox
+
+
+def test_with_release_and_finish_each_free_a_slot_once(everywhere):
+    w = everywhere
+    w.admin.set_limits([CAP, QUOTA])
+    first, second = hold(w.limiter, 3, BOTH)
+    for _ in range(2):
+        first.finish()
+    assert (free_slots(w.admin), w.balance("n")) == (1, 8)
+    with w.new_limiter().acquire("e", "r", BOTH):
+        first.release()
+        assert (free_slots(w.admin), w.balance("n")) == (0, 8)
+    second.release()
+    assert (free_slots(w.admin), w.balance("n")) == (2, 9)
+
+
+def test_a_refusal_gives_a_short_hint_and_spends_no_tokens(w):
+    leases = hold(w.limiter, 2, BOTH)
+    w.wire.take_calls()
+    refused = refusal(w.new_limiter(), BOTH)
+    assert not [call for call in w.wire.calls if "/BUCKET#" in call.key]
+    assert "'streams' of 'e' on 'r' has 0 of 2 slots free" in str(refused)
+    assert refused.headers() == {
+        "Retry-After": "1",
+        "RateLimit-Policy": '"streams";q=2;qu="concurrent-requests"',
+        "RateLimit": '"streams";a=0',
+    }
+    assert [lease.limits["streams"].available for lease in leases] == [1, 0]
+
+
+def test_a_refusal_for_tokens_or_an_error_inside_with_keeps_no_slot(w):
+    w.limiter.charge("e", "r", {"n": 10})
+    for limiter in (w.new_limiter(), w.limiter):
+        refusal(limiter, BOTH)
+    with pytest.raises(TimeoutError), w.limiter.acquire("e", "r", SLOT):
+        raise TimeoutError
+    assert free_slots(w.admin) == 2
+
+
+def test_taking_and_freeing_are_one_write_each_from_the_first(w):
+    w.limiter.peek("e", "r")
+    for _ in range(3):
+        w.wire.take_calls()
+        w.limiter.acquire("e", "r", SLOT).finish()
+        assert [(call.operation, is_slots(call)) for call in w.wire.calls] == [
+            ("UpdateItem", True)
+        ] * 2
+
+
+def test_many_processes_and_threads_hold_exactly_the_cap(racing):
+    w = racing
+    w.admin.set_limits([Limit.concurrent("streams", 7)])
+    limiters = [w.new_limiter() for _ in range(4)]
+    held = in_threads(lambda at: hold(limiters[at % 4], 3), range(24))
+    assert sum(map(len, held)) == 7
+    in_threads(lambda leases: [lease.finish() for lease in leases], held)
+    assert free_slots(w.admin) == 7
+
+
+def test_levels_and_resources_are_all_or_nothing(w):
+    w.admin.create_entity("org")
+    w.admin.set_limits([Limit.concurrent("streams", 3)], "org", "*")
+    for key in "ab":
+        w.admin.create_entity(key, "org", cascade=True)
+    both = w.limiter.acquire("a", "r", SLOT, also={"s": {"streams": 2}})
+    refusal(w.new_limiter(), SLOT, "b")
+    places = [("b", "r"), ("org", "r"), ("org", "s"), ("org", "*")]
+    assert [free_slots(w.admin, *place) for place in places] == [2, 1, 0, 0]
+    both.finish()
+    assert [free_slots(w.admin, *place) for place in places] == [2, 2, 2, 3]
+
+
+def test_an_open_lease_is_renewed_and_all_of_a_bucket_share_a_write(box, monkeypatch):
+    box.admin().set_limits([Limit.concurrent("streams", 50)])
+    limiter, leases = box.limiter(), []
+    for _ in range(50):
+        leases += hold(limiter, 1)
+        box.advance(0.3)
+    calls, perform = [], box._perform
+    monkeypatch.setattr(box, "_perform", lambda call: calls.append(call) or perform(call))
+    box.advance(600)
+    assert len(calls) == 30
+    assert hold(box.limiter(), 1) == []
+
+
+def test_the_largest_cap_can_be_held_renewed_and_reclaimed(box):
+    box.admin().set_limits([Limit.concurrent("streams", 1000)])
+    limiter, five = box.async_limiter(), {"streams": 5}
+
+    async def take_all():
+        return await asyncio.gather(*(limiter.acquire("e", "r", five) for _ in range(200)))
+
+    leases = asyncio.run(take_all())
+    box.advance(61)
+    assert hold(box.limiter(), 1) == []
+    del leases
+    gc.collect()
+    box.advance(61)
+    assert len(hold(box.limiter(), 2, {"streams": 1000})) == 1
+
+
+def test_a_dropped_lease_lapses_though_other_traffic_goes_on(box):
+    limiter = box.limiter()
+    kept, _ = hold(limiter, 2)
+    del _
+    box.advance(59)
+    assert hold(limiter, 1) == []
+    box.advance(1)
+    assert len(hold(box.limiter(), 3)) == 1
+    assert kept.renew()
+
+
+def test_a_frozen_holder_loses_its_slot_and_cannot_take_or_free_another_s(w):
+    frozen = hold(w.limiter, 2)
+    w.clock.advance(60)
+    assert frozen[0].renew()  # nobody has needed it
+    others = hold(w.new_limiter(), 2)
+    assert (len(others), frozen[1].renew()) == (1, False)
+    frozen[1].finish()
+    assert free_slots(w.admin) == 0
+
+
+def test_a_renewal_that_overtakes_a_reclaim_keeps_the_slot(w):
+    lease = w.limiter.acquire("e", "r", {"streams": 2})
+    w.clock.advance(60)
+    w.wire.on(lambda call: "DELETE" in call.params.get("UpdateExpression", ""), before(lease.renew))
+    assert hold(w.new_limiter(), 1) == []
+
+
+def test_late_copies_of_its_writes_neither_shorten_nor_revive_a_slot(w):
+    lease = w.limiter.acquire("e", "r", {"streams": 1})
+    w.clock.advance(10)
+    lease.renew()
+    take, renewal = filter(is_slots, w.wire.take_calls())
+    w.clock.advance(40)
+    lease.renew()
+    take.forward(), renewal.forward()
+    w.clock.advance(59)
+    assert free_slots(w.admin) == 1
+    lease.finish()
+    renewal.forward()
+    assert free_slots(w.admin) == 2
+
+
+def test_a_lost_reply_takes_and_frees_once(w):
+    w.wire.on(is_slots, lose_reply)
+    first = w.limiter.acquire("e", "r", {"streams": 2})
+    assert free_slots(w.admin) == 0
+    w.wire.on(is_slots, lose_reply)
+    first.finish()
+    assert free_slots(w.admin) == 2
+
+
+def test_a_take_that_lands_unanswered_is_given_back(w):
+    limiter = w.new_limiter(timeout=0.5)
+    w.wire.on(lambda call: is_slots(call) and " ADD " in str(call.params), lose_reply, times=None)
+    with pytest.raises(RateLimiterUnavailable):
+        limiter.acquire("e", "r", BOTH)
+    wait_until(lambda: free_slots(w.admin) == 2)
+    assert w.balance("n") == 10
+
+
+def test_a_cancelled_task_keeps_no_slot(box):
+    limiter = box.async_limiter()
+
+    async def stream():
+        async with limiter.acquire("e", "r", SLOT):
+            await asyncio.Event().wait()
+
+    async def cancel_after(turns):
+        task = asyncio.ensure_future(stream())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+
+    for turns in range(5):
+        asyncio.run(cancel_after(turns))
+        assert free_slots(box.admin()) == 2
+
+
+def test_waiters_get_slots_in_order_as_they_are_freed(box):
+    limiter, order, started = box.async_limiter(), [], box.clock()
+
+    async def work(number):
+        async with limiter.acquire("e", "r", {"streams": 2}, wait=30):
+            order.append(number)
+            await asyncio.sleep(0)
+
+    async def all_at_once():
+        await asyncio.gather(*map(work, range(6)))
+
+    asyncio.run(all_at_once())
+    assert (order, box.clock()) == (list(range(6)), started)
+
+
+def test_a_waiter_sees_another_process_s_slot_come_free_or_runs_out_of_time(box):
+    box.limiter().acquire("e", "r", {"streams": 2})  # and dropped
+    started = box.clock()
+    assert refusal(box.limiter(), SLOT, wait=10).retry_after_seconds == 1
+    assert box.clock() - started == 10
+    box.limiter().acquire("e", "r", SLOT, wait=100)
+    assert 60 <= box.clock() - started <= 60.5
+
+
+def test_a_lower_cap_admits_nobody_until_holders_are_below_it(w):
+    first, second = hold(w.limiter, 2)
+    w.admin.set_limits([Limit.concurrent("streams", 1)])
+    first.finish()
+    assert hold(w.new_limiter(), 1) == []
+    second.finish()
+    assert len(hold(w.new_limiter(), 2)) == 1
+
+
+def test_it_can_measure_requests_be_a_shadow_be_inline_or_be_bypassed(w):
+    events = []
+    limiter = w.new_limiter(on_event=events.append, config_cache_ttl=0)
+    trial = [Limit.concurrent("trial", 1, measures="n", shadow=True)]
+    leases = hold(limiter, 3, {"n": 1}, limits=trial)
+    assert [event.shadowed for event in events] == [(), ("trial",), ("trial",)]
+    assert w.admin.usage("e")[0].consumed == {"n": len(leases)}
+    w.admin.set_bypass("e")
+    assert len(hold(limiter, 5)) == 5
+
+
+def test_a_request_that_can_never_fit_says_so(w):
+    with pytest.raises(RequestTooLarge, match="3 is above the cap of 'streams'"):
+        w.limiter.acquire("e", "r", {"streams": 2.5})
+    with pytest.raises(ResourceDisabled):
+        w.limiter.acquire("e", "r", SLOT, limits=[Limit.concurrent("streams", 0)])
+    with pytest.raises(ConfigurationError, match="is a cap"):
+        w.admin.top_up("e", "r", SLOT)
+
+
+@pytest.mark.parametrize(
+    ("amount", "hold_seconds", "message"),
+    [(1001, 60, "between 0 and 1000"), (1.5, 60, "whole number"), (1, 0.5, "between 1 and 86400")],
+)
+def test_a_bad_cap_says_why(amount, hold_seconds, message):
+    with pytest.raises(ValueError, match=message):
+        Limit.concurrent("streams", amount, hold_seconds=hold_seconds)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("allow", 30), ("local", 2)])
+def test_in_an_outage_it_follows_on_unavailable(box, mode, expected):
+    box.admin().set_limits([Limit.concurrent("streams", 20)])
+    limiter = box.limiter(on_unavailable=mode)
+    limiter.peek("e", "r")
+    with box.outage():
+        leases = hold(limiter, 30)
+        assert len(leases) == expected
+        leases.pop().finish()
+        assert len(hold(limiter, 1)) == 1
+    assert free_slots(box.admin()) == 20
+
+
+def test_a_flood_that_is_shed_is_held_to_the_cap_as_last_seen(w):
+    limiter = w.new_limiter(on_unavailable="allow", timeout=0.2)
+    wait_until(
+        lambda: not (lease := limiter.acquire("e", "r", SLOT)).finish() and not lease.degraded
+    )
+    leases = hold(limiter, 1)
+    w.wire.on(is_slots, error("ThrottlingException"), times=None)
+    leases += hold(limiter, 3)
+    w.wire.heal()
+    assert [lease.degraded for lease in [*leases, *hold(limiter, 1)]][1:] == [True]
+
+
+def test_a_renewal_that_fails_is_soon_tried_again(box):
+    lease = box.limiter().acquire("e", "r", {"streams": 2})
+    with box.outage():
+        box.advance(50)
+    box.advance(20)
+    assert hold(box.limiter(), 1) == []
+    assert lease.has_slots
+
+
+def test_a_finish_that_fails_raises_and_the_slot_lapses(w):
+    lease = w.new_limiter(timeout=1).acquire("e", "r", SLOT)
+    w.wire.on(is_slots, DROP, times=None)
+    with pytest.raises(RateLimiterUnavailable):
+        lease.finish()
+    assert not lease.has_slots

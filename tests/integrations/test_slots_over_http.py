@@ -1,0 +1,125 @@
+"""A slot is held until the last byte, and freed however the request ends."""
+
+import asyncio
+import threading
+from contextlib import suppress
+
+import httpx
+import pytest
+from fastapi import BackgroundTasks, Depends, FastAPI
+from fastapi.responses import StreamingResponse
+from flask import Flask
+
+from shardgate import AsyncRateLimiter, Limit, RateLimiter, asgi, wsgi
+from shardgate.fastapi import RateLimit
+from tests.support.servers import running
+from tests.support.world import wait_until
+
+OPTIONS = {"resource": "r", "consume": {"streams": 1}, "key": lambda request: "e"}
+
+
+@pytest.fixture
+def w(single):
+    single.admin.set_limits([Limit.concurrent("streams", 1)])
+    return single
+
+
+def is_free(w):
+    return w.balance("streams") == 1
+
+
+@pytest.fixture(params=["middleware", "blocking middleware", "dependency"])
+def served(request, w):
+    kind = RateLimiter if request.param == "blocking middleware" else AsyncRateLimiter
+    limiter, may_end = kind(w.table, **w.options()), threading.Event()
+    if request.param == "dependency":
+        app = FastAPI(dependencies=[Depends(RateLimit(limiter, **OPTIONS))])
+    else:
+        app = FastAPI()
+        app.add_middleware(asgi.RateLimitMiddleware, limiter=limiter, **OPTIONS)
+
+    @app.get("/stream")
+    async def stream(fails: bool = False):
+        async def chunks():
+            yield "first"
+            while not may_end.is_set():
+                await asyncio.sleep(0.005)
+            if fails:
+                raise TimeoutError("upstream")
+            yield "last"
+
+        return StreamingResponse(chunks())
+
+    @app.get("/early")
+    async def early():
+        raise ValueError
+
+    @app.get("/background")
+    async def background(tasks: BackgroundTasks):
+        tasks.add_task(may_end.wait, 30)
+
+    with running(app) as client:
+        client.may_end, client.kind = may_end, request.param
+        yield client
+        may_end.set()
+
+
+@pytest.mark.parametrize("ending", ["last byte", "hang-up", "upstream timeout"])
+def test_a_stream_holds_its_slot_until_it_ends(served, w, ending):
+    with served.stream("GET", "/stream", params={"fails": ending != "last byte"}) as response:
+        chunks = response.iter_text()
+        assert next(chunks) == "first"
+        refused = served.get("/early")
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        if ending != "hang-up":
+            served.may_end.set()
+            with suppress(httpx.RemoteProtocolError):
+                list(chunks)
+    wait_until(lambda: is_free(w))
+
+
+def test_an_early_error_frees_it_and_so_does_a_reply_that_work_follows(served, w):
+    assert served.get("/early", headers={"Connection": "close"}).status_code == 500
+    wait_until(lambda: is_free(w))
+    if served.kind != "dependency":  # which FastAPI ends after its background tasks
+        assert served.get("/background", headers={"Connection": "close"}).status_code == 200
+        wait_until(lambda: is_free(w))
+
+
+def test_a_request_cancelled_while_a_thread_acquires_frees_it(w):
+    taking, cancelled = threading.Event(), threading.Event()
+    w.wire.on("UpdateItem", lambda call: (taking.set(), cancelled.wait(30), call.forward())[-1])
+    middleware = asgi.RateLimitMiddleware(None, w.limiter, **OPTIONS)
+
+    async def cancel():
+        task = asyncio.ensure_future(middleware({"type": "http"}, None, None))
+        await asyncio.to_thread(taking.wait, 30)
+        task.cancel()
+        cancelled.set()
+        await asyncio.to_thread(wait_until, lambda: w.items("SLOTS") and is_free(w))
+
+    asyncio.run(cancel())
+
+
+def test_wsgi_frees_it_at_the_last_byte_on_close_and_on_an_error(w):
+    app, closed = Flask(__name__), []
+    app.testing = True
+    app.wsgi_app = wsgi.RateLimitMiddleware(app.wsgi_app, w.limiter, **OPTIONS)
+
+    @app.get("/stream")
+    def stream():
+        response = app.response_class(iter([b"first", b"last"]))
+        response.call_on_close(lambda: closed.append(True))
+        return response
+
+    app.get("/early")(lambda: 1 / 0)
+    client = app.test_client()
+    for end in (lambda response: response.data, lambda response: response.close()):
+        response = client.get("/stream")
+        assert not is_free(w)
+        end(response)
+        assert is_free(w)
+    assert closed == [True, True]
+    with pytest.raises(ZeroDivisionError):
+        client.get("/early")
+    assert is_free(w)
