@@ -6,7 +6,7 @@ from collections import Counter
 
 from shardgate._admin import buckets, policies
 from shardgate._admin.context import AdminContext
-from shardgate._admission import adjustment
+from shardgate._admission import leases
 from shardgate._admission.engine import Engine
 from shardgate._admission.request import make_request
 from shardgate._local import in_process
@@ -133,4 +133,4 @@ class Client:
             seconds, amounts = settle
             yield Sleep(seconds)
             totals = {name: amount * TOKEN for name, amount in amounts.items()}
-            yield from adjustment.adjust(engine.context, ledger, RESOURCE, totals, relative=False)
+            yield from leases.adjust(engine.context, ledger, RESOURCE, totals, relative=False)

@@ -17,7 +17,14 @@ from ._client.async_limiter import AsyncRateLimiter
 from ._client.decorator import rate_limited
 from ._client.lease import AsyncLease, Lease
 from ._client.limiter import RateLimiter
-from ._model.errors import OutOfCredits, RateLimitExceeded, RequestTooLarge, ResourceDisabled
+from ._model.errors import (
+    LeaseConflict,
+    OutOfCredits,
+    RateLimitExceeded,
+    RequestTooLarge,
+    ResourceDisabled,
+    UnknownLease,
+)
 from ._model.events import Event
 from ._model.limit import Limit
 from ._model.refusals import RefusalRow
@@ -39,6 +46,7 @@ __all__ = [
     "ExplainedLimit",
     "Explanation",
     "Lease",
+    "LeaseConflict",
     "Limit",
     "LimitStatus",
     "OutOfCredits",
@@ -53,6 +61,7 @@ __all__ = [
     "ShardgateError",
     "Status",
     "StoredLimits",
+    "UnknownLease",
     "UsageRow",
     "rate_limited",
 ]

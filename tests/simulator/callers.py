@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 from itertools import islice
 
-from shardgate._admission import adjustment
+from shardgate._admission import leases
 from shardgate._admission.engine import Engine
 from shardgate._admission.request import make_chain_key, make_request
 from shardgate._model.amounts import less
@@ -170,7 +170,7 @@ class Client(Process):
         kind = rng.choice(scenario.follow_ups)
         if kind == "release":
             demand = {r: dict.fromkeys(amounts, 0) for r, amounts in lease.demand.items()}
-            flow = adjustment.release(context, ledger)
+            flow = leases.release(context, ledger)
         else:
             most = {"settle_lower": 1, "settle_higher": 2, "adjust_into_debt": 6}[kind]
             held = lease.demand[RESOURCE]
@@ -178,7 +178,7 @@ class Client(Process):
             demand = {**lease.demand, RESOURCE: totals}
             relative = kind == "adjust_into_debt"
             amounts = {name: n - held[name] * relative for name, n in totals.items()}
-            flow = adjustment.adjust(context, ledger, RESOURCE, amounts, relative=relative)
+            flow = leases.adjust(context, ledger, RESOURCE, amounts, relative=relative)
         claim = self._claim(lease.entity_id, demand, lease=lease)
         self._oracle.before_adjustment(claim)
 
@@ -195,7 +195,7 @@ class Client(Process):
 
         def repeat():
             totals = demand[RESOURCE]
-            again = adjustment.adjust(context, ledger, RESOURCE, totals, relative=False)
+            again = leases.adjust(context, ledger, RESOURCE, totals, relative=False)
             self._run("repeat", again, self._claim(lease.entity_id, demand, lease=lease))
 
         self._run(kind, flow, claim, then)

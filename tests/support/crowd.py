@@ -64,7 +64,7 @@ class Crowd:
                 ledger = engine.begin(request, runtime.start) or (
                     yield from engine.acquire(request)
                 )
-                caller.result = Lease(ledger, False, self.limiter._change_lease)
+                caller.result = Lease(ledger, False, self.limiter)
             except ShardgateError as error:
                 caller.result = error
             caller.seconds = round(self.box.clock() - caller.started, 3)

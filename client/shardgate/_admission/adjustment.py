@@ -12,7 +12,6 @@ from shardgate_core.effects import Flow, Signal, Wait, attempt_all, run_all
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Amounts
 from shardgate_core.table import Table
-from shardgate_core.units import from_nano
 
 from .._bucket.receipts import Receipt, carve
 from .._bucket.withdrawals import Charge
@@ -38,30 +37,16 @@ def charge(context: Context, request: Request) -> Flow[None]:
         chain.check_names(request.demand)
         claims = claims_of(chain, request.demand, context.buckets)
         ledger = open_ledger(context.env, chain, request.demand, claims, {})
-        yield from _hold(context, ledger, request.demand, deadline)
-
-
-def adjust(
-    context: Context, ledger: Ledger, resource: str, amounts: Amounts, *, relative: bool
-) -> Flow[None]:
-    charged = ledger.demand[resource]
-    totals = {name: n + charged.get(name, 0) * relative for name, n in amounts.items()}
-    if ledger.chain:
-        ledger.chain.check_names({resource: totals})
-        for name in [name for name, total in totals.items() if total < 0]:
-            raise ValueError(
-                f"cannot return {from_nano(-amounts[name])} of {name!r}: this lease has charged "
-                f"{from_nano(charged.get(name, 0))}"
-            )
-    ledger.is_reported = True
-    totals = {name: max(0, total) for name, total in totals.items()}
-    yield from _hold(context, ledger, {**ledger.demand, resource: {**charged, **totals}})
+        yield from hold(context, ledger, request.demand, deadline)
 
 
 def release(context: Context, ledger: Ledger) -> Flow[None]:
-    nothing = {resource: dict.fromkeys(amounts, 0) for resource, amounts in ledger.demand.items()}
-    flows = [_hold(context, ledger, nothing)]
+    flows = [hold(context, ledger, nothing_of(ledger.demand))]
     yield from run_all([*flows, finish(context, ledger)] if ledger.holdings else flows)
+
+
+def nothing_of(demand: Demand) -> Demand:
+    return {resource: dict.fromkeys(amounts, 0) for resource, amounts in demand.items()}
 
 
 def finish(context: Context, ledger: Ledger) -> Flow[None]:
@@ -69,10 +54,6 @@ def finish(context: Context, ledger: Ledger) -> Flow[None]:
     if ledger.held_in is context.env:
         with failing_open(context):
             yield from context.slots.free(ledger.holdings, context.buckets.new_deadline())
-
-
-def renew(context: Context, ledger: Ledger) -> Flow[bool]:
-    return context.slots.renew(ledger.holdings, context.buckets.new_deadline())
 
 
 @contextmanager
@@ -85,7 +66,7 @@ def failing_open(context: Context) -> Iterator[None]:
             raise
 
 
-def _hold(context: Context, ledger: Ledger, demand: Demand, deadline: float = 0) -> Flow[None]:
+def hold(context: Context, ledger: Ledger, demand: Demand, deadline: float = 0) -> Flow[None]:
     if ledger.opened_in is not context.env:
         _inherit(context, ledger)
     ledger.demand = demand
@@ -115,14 +96,14 @@ def _reconcile(context: Context, ledger: Ledger, account: Account, deadline: flo
     busy = account.busy = Signal()
     try:
         if account.is_metered:
-            yield from _write_difference(context, account, deadline)
+            yield from write_difference(context, account, deadline)
     finally:
         account.busy = None
         busy.set(None)
         context.fallback.count_unpaid(account, answers_before)
 
 
-def _write_difference(context: Context, account: Account, deadline: float) -> Flow[None]:
+def write_difference(context: Context, account: Account, deadline: float) -> Flow[None]:
     yield from _await_refund(account, deadline)  # an earlier one, which its caller gave up on
     owed = less(account.amounts, account.paid())
     if positive(less(account.inherited, account.amounts)):

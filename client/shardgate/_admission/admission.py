@@ -56,6 +56,16 @@ def admit(context: Context, request: Request) -> Flow[Ledger]:
         del outcome, attempt  # or it would keep its own traceback alive
 
 
+def admit_unanswered(
+    context: Context, request: Request, error: RateLimiterUnavailable
+) -> Flow[Ledger]:
+    """As `admit`, for a request that ran out of time before it began."""
+    outcome = yield from _after_failure(context, request, _Attempt(error))
+    if isinstance(outcome, Ledger):
+        return outcome
+    raise outcome
+
+
 def _after_failure(
     context: Context, request: Request, attempt: _Attempt
 ) -> Flow[Ledger | Exception]:

@@ -1,10 +1,10 @@
 """Every operation of a limiter: as a flow, or where it needs no call, on the caller's thread."""
 
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from shardgate_core.effects import Flow, Sleep, Spawn, Start, run_all
-from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.table import Environment, Table
 
 from .._bucket.inspection import status_of
@@ -15,13 +15,15 @@ from .._model.settings import Settings
 from .._model.status import Status
 from .._policy.chain import Chain, ChainKey, Link
 from .._slots.inspection import with_slots
-from . import adjustment
+from . import leases
 from .admission import admit
 from .context import Context
 from .ledger import Ledger, open_ledger
 from .refusal import Refused, exceeded
 from .request import Request
 from .slots import NoSlot
+from .stored import opening
+from .stored.record import Place
 from .tokens import claims_as_last_seen
 from .turns import OVERLOADED
 from .waiting import WaitingRoom
@@ -42,7 +44,10 @@ class Engine:
         if request.wait_seconds:
             return None
         now_ms = context.env.now_ms()
-        chain = context.policies.fresh_chain(request.chain_key, now_ms)
+        # Only the table knows whether a request with an id is a repeat.
+        chain = (
+            None if request.lease_id else context.policies.fresh_chain(request.chain_key, now_ms)
+        )
         if chain is not None and not (chain.disabled or context.breaker.is_open()):
             self._refuse_again(request, chain, now_ms)
             if context.settings.prepay_seconds:
@@ -54,14 +59,15 @@ class Engine:
     def acquire(self, request: Request) -> Flow[Ledger]:
         """For a request that `begin` did not answer."""
         try:
-            if request.wait_seconds:
-                request.ledger = yield from self._waiting.admit(request)
+            if request.lease_id:
+                admitting = partial(self._admit, request)
+                request.ledger = yield from opening.acquire(self.context, request, admitting)
             else:
-                request.ledger = yield from admit(self.context, request)
+                request.ledger = yield from self._admit(request)
         except (Refused, NoSlot) as refused:
             raise refused.public() from None
         if request.is_abandoned:
-            yield Spawn(self.release_quietly(request.ledger))
+            yield Spawn(self.abandon(request))
         return request.ledger
 
     def answer_alone(self, request: Request, reason: str) -> Ledger:
@@ -79,16 +85,13 @@ class Engine:
         request.is_abandoned = True
         if request.nudge:
             request.nudge.set(None)
-        if request.ledger:
-            yield from self.release_quietly(request.ledger)
+        if request.ledger and not request.ledger.stored:  # a repeat may have a stored one
+            yield from leases.end(self.context, request.ledger, refund=True)
 
-    def release_quietly(self, ledger: Ledger) -> Flow[None]:
-        with suppress(ShardgateError):  # the charge stands, which errs on the safe side
-            yield from adjustment.release(self.context, ledger)
-
-    def finish_quietly(self, ledger: Ledger) -> Flow[None]:
-        with suppress(ShardgateError):  # its slots lapse
-            yield from adjustment.finish(self.context, ledger)
+    def find_lease(self, entity_id: str, lease_id: str) -> Flow[Ledger]:
+        return opening.find(
+            self.context, Place(self.context.settings.namespace, entity_id, lease_id)
+        )
 
     def peek(self, chain_key: ChainKey, arrived: float) -> Flow[Status]:
         context = self.context
@@ -133,6 +136,11 @@ class Engine:
         """Return prepaid tokens, finish writes and record refusals, within one timeout."""
         deadline = self.context.buckets.new_deadline()
         yield from run_all([self._finish_writes(deadline), self.context.refusals.close(deadline)])
+
+    def _admit(self, request: Request) -> Flow[Ledger]:
+        return (
+            self._waiting.admit(request) if request.wait_seconds else admit(self.context, request)
+        )
 
     def _finish_writes(self, deadline: float) -> Flow[None]:
         context = self.context

@@ -69,6 +69,12 @@ class Account:
         return self.view.reading(self.link.spec, now_ms)
 
 
+class Stored(NamedTuple):
+    entity_id: str
+    lease_id: str
+    incarnation: str
+
+
 @dataclass(slots=True)
 class Ledger:
     chain: Chain | None  # None if it is degraded, as its policy may then be a guess
@@ -79,6 +85,7 @@ class Ledger:
     shadowed: Sequence[Cause] = ()  # what would have refused the request
     holdings: Sequence[Holding] = ()
     held_in: Environment | None = None  # the process that may free them
+    stored: Stored | None = None
 
     @property
     def is_degraded(self) -> bool:

@@ -9,7 +9,13 @@ from shardgate_core.effects import Flow, Signal, Wait
 from .._bucket.withdrawals import Cost
 from .._model.errors import Cause
 from .._model.limit import Limit, check_limits
-from .._model.validation import check_amounts, check_entity_id, check_number, check_resource
+from .._model.validation import (
+    check_amounts,
+    check_entity_id,
+    check_lease_id,
+    check_number,
+    check_resource,
+)
 from .._policy.chain import ChainKey, Demand
 from .ledger import Ledger
 
@@ -27,6 +33,7 @@ class Request:
     chain_key: ChainKey
     demand: Demand
     wait_seconds: float
+    lease_id: str | None = None
     arrived: float = 0  # on the monotonic clock
     deadline: float = 0  # of the present attempt
     answers_before: int = 0  # the breaker's count, as the present attempt began
@@ -70,6 +77,7 @@ def make_request(
     limits: Iterable[Limit] | None = None,
     also: Mapping[str, Mapping[str, float]] | None = None,
     wait: float = 0,
+    lease_id: str | None = None,
 ) -> Request:
     demand = {check_resource(resource, may_span=False): check_amounts("consume", consume)}
     if also is not None:
@@ -85,4 +93,5 @@ def make_request(
             )
     if wait or type(wait) is not int:
         wait = check_number("wait", wait, most=_LONGEST_WAIT_SECONDS)
-    return Request(make_chain_key(entity_id, tuple(demand), limits), demand, wait)
+    lease_id = None if lease_id is None else check_lease_id(lease_id)
+    return Request(make_chain_key(entity_id, tuple(demand), limits), demand, wait, lease_id)

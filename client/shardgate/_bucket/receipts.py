@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from shardgate_core.keys import BucketKey
 from shardgate_core.state import Amounts, BucketState, Term
 
 from .._model.amounts import less, sum_amounts
@@ -29,6 +30,13 @@ class Debited(NamedTuple):
     @property
     def applied(self) -> bool:
         return self.terms is not None
+
+
+def recalled_state(
+    key: BucketKey, shard: int, shard_count: int, family: str, incarnation: str, stamp: str
+) -> BucketState:
+    """What a stored receipt keeps of an image. It has no write ids, and is no basis for a write."""
+    return BucketState(key, shard, shard_count, family, incarnation, stamp, 0, {}, 0, 0, 0)
 
 
 def terms_of(state: BucketState) -> dict[str, Term]:

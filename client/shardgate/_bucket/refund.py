@@ -143,7 +143,7 @@ def _credit(
                 state, is_fresh, may_wait = (yield from bucket.read(image.shard)), True, False
                 continue
             is_crowded = len(slots) > writes.MOST_SLOTS_IN_A_REFUND
-            if (tokens != wanted or is_crowded) and not is_fresh:
+            if (tokens != wanted or is_crowded or not state.write_ids) and not is_fresh:
                 state, is_fresh = (yield from bucket.read(image.shard)), True
                 continue
             if is_crowded:  # a refill leaves none to relieve

@@ -71,10 +71,20 @@ class AsyncRateLimiter(BaseLimiter):
         also: Mapping[str, Mapping[str, float]] | None = None,
         wait: float = 0,
         refund_on_error: bool = False,
+        lease_id: str | None = None,
     ) -> _Acquiring:
         """As `RateLimiter.acquire`. Await it, or use it in `async with`."""
-        request = make_request(entity_id, resource, consume, limits, also, wait)
+        request = make_request(entity_id, resource, consume, limits, also, wait, lease_id)
         return _Acquiring(self._acquire(request, check_flag("refund_on_error", refund_on_error)))
+
+    def lease(self, entity_id: str, lease_id: str) -> _Acquiring:
+        """As `RateLimiter.lease`. Await it, or use it in `async with`."""
+        finding = self._finding(entity_id, lease_id)
+
+        async def find() -> AsyncLease:
+            return AsyncLease(await self._ask(finding), False, self)
+
+        return _Acquiring(find())
 
     async def charge(
         self,

@@ -24,7 +24,7 @@ from .._model.errors import (
 )
 from .._model.events import Decision, Event
 from .._model.settings import DEFAULT_WCU_PER_SECOND, OnUnavailable, Settings
-from .._model.validation import check_number, check_resource, to_ms
+from .._model.validation import check_entity_id, check_lease_id, check_number, check_resource, to_ms
 from .._runtime.connection import Connection, TransportName
 from .._runtime.interface import Backend, NoAnswer, Runtime
 from .._runtime.process import PerProcess
@@ -85,6 +85,7 @@ class BaseLimiter:
         on_event: Callable[[Event], object] | None = None,
         transport: TransportName | Backend = "auto",
         record_refusals: bool = True,
+        keep_leases_seconds: float = Settings.keep_leases_seconds,
     ) -> None:
         if not callable(clock) or not (on_event is None or callable(on_event)):
             raise TypeError("clock and on_event must be functions")
@@ -100,6 +101,7 @@ class BaseLimiter:
             wcu_per_second=wcu_per_second,
             prepay_seconds=prepay_seconds,
             record_refusals=record_refusals,
+            keep_leases_seconds=keep_leases_seconds,
         )
         self._clock = clock
         self._on_event = on_event
@@ -115,6 +117,10 @@ class BaseLimiter:
 
     def _charging(self, request: Request) -> Operation:
         return lambda engine: adjustment.charge(engine.context, request)
+
+    def _finding(self, entity_id: str, lease_id: str) -> Callable[[Engine], Flow[Ledger]]:
+        checked = check_entity_id(entity_id), check_lease_id(lease_id)
+        return lambda engine: engine.find_lease(*checked)
 
     def _pausing(self, entity_id: str, resource: str, seconds: float) -> Operation:
         chain_key = make_chain_key(entity_id, (check_resource(resource, may_span=False),), None)

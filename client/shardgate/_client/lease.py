@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from shardgate_core.effects import Flow
 from shardgate_core.units import from_nano
 
-from .._admission import adjustment
+from .._admission import adjustment, leases
 from .._admission.engine import Engine
 from .._admission.ledger import Ledger
 from .._model.headers import rate_limit_headers
@@ -69,24 +69,25 @@ class _BaseLease:
         name = next(iter(ledger.demand)) if resource is None else resource
         if name not in ledger.demand:
             raise ValueError(f"this lease is not on {name!r}." + suggestion(name, ledger.demand))
-        return lambda engine: adjustment.adjust(
+        return lambda engine: leases.adjust(
             engine.context, ledger, name, checked, relative=relative
         )
 
     def _release(self, engine: Engine) -> Flow[None]:
-        return adjustment.release(engine.context, self._ledger)
+        return leases.release(engine.context, self._ledger)
 
     def _finish(self, engine: Engine) -> Flow[None]:
         return adjustment.finish(engine.context, self._ledger)
 
     def _renew(self, engine: Engine) -> Flow[bool]:
-        return adjustment.renew(engine.context, self._ledger)
+        return leases.renew(engine.context, self._ledger)
 
     def _on_exit(self, error: BaseException | None) -> Operation | None:
         ledger = self._ledger
-        if self._refund_on_error and isinstance(error, Exception) and not ledger.is_reported:
-            return lambda engine: engine.release_quietly(ledger)
-        return (lambda engine: engine.finish_quietly(ledger)) if self.has_slots else None
+        refund = self._refund_on_error and isinstance(error, Exception) and not ledger.is_reported
+        if not (refund or self.has_slots):
+            return None
+        return lambda engine: leases.end(engine.context, ledger, refund=refund)
 
 
 class Lease(_BaseLease):

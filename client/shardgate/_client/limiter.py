@@ -31,14 +31,16 @@ class RateLimiter(BaseLimiter):
         also: Mapping[str, Mapping[str, float]] | None = None,
         wait: float = 0,
         refund_on_error: bool = False,
+        lease_id: str | None = None,
     ) -> Lease:
         """Debit `consume` now, from every bucket that applies or from none.
 
         `limits` overrides the entity's stored limits on `resource`, by name. `also` maps more
         resources to their amounts. `wait` is the most seconds to wait for tokens. With
         `refund_on_error`, an exception inside `with` releases a lease that has reported no usage.
+        With a `lease_id` the lease is stored: repeats get it, and are not charged.
         """
-        request = make_request(entity_id, resource, consume, limits, also, wait)
+        request = make_request(entity_id, resource, consume, limits, also, wait, lease_id)
         check_flag("refund_on_error", refund_on_error)
         runtime, engine = started = self._in_process.get()
         try:
@@ -53,6 +55,10 @@ class RateLimiter(BaseLimiter):
         except BaseException as error:
             self._end_without_lease(started, request, error)
             raise
+
+    def lease(self, entity_id: str, lease_id: str) -> Lease:
+        """The stored lease that `acquire` gave this id, in whichever process."""
+        return Lease(self._ask(self._finding(entity_id, lease_id)), False, self)
 
     def charge(
         self,

@@ -94,5 +94,13 @@ class OutOfCredits(Denied):
     """Not until a top-up: credits do not cover the request. Nothing was charged."""
 
 
+class UnknownLease(ShardgateError):
+    """No lease has that id: it was never admitted, or it has expired."""
+
+
+class LeaseConflict(ShardgateError):
+    """The id belongs to a lease of another request. Nothing was charged."""
+
+
 class MeasuresChanged(Exception):
     """A bucket showed a newer policy, under which other limits measure the request."""

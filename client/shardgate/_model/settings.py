@@ -24,6 +24,7 @@ class Settings:
     wcu_per_second: int = DEFAULT_WCU_PER_SECOND
     prepay_seconds: float = 0
     record_refusals: bool = True
+    keep_leases_seconds: float = 86_400
 
     def __post_init__(self) -> None:
         check_namespace(self.namespace)
@@ -39,6 +40,7 @@ class Settings:
             raise TypeError(f"wcu_per_second must be a whole number, not {self.wcu_per_second!r}")
         check_number("prepay_seconds", self.prepay_seconds, most=60)
         check_flag("record_refusals", self.record_refusals)
+        check_number("keep_leases_seconds", self.keep_leases_seconds, least=60, most=366 * 86_400)
 
     @cached_property
     def budget_seconds(self) -> float:

@@ -16,6 +16,7 @@ MAX_AMOUNT: Final = 10**15
 MAX_ENTITY_ID_BYTES: Final = 1024
 MAX_RESOURCE_BYTES: Final = 512
 MAX_PLAN_NAME_BYTES: Final = 256
+MAX_LEASE_ID_BYTES: Final = 512
 
 _EXACT: Final = Context(prec=40)  # whatever the caller's thread has set
 _LIMIT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,63}")
@@ -43,6 +44,10 @@ def check_entity_id(entity_id: object, what: str = "entity_id") -> str:
 
 def check_plan_name(name: object) -> str:
     return check_text("a plan's name", name, MAX_PLAN_NAME_BYTES)
+
+
+def check_lease_id(lease_id: object) -> str:
+    return check_text("lease_id", lease_id, MAX_LEASE_ID_BYTES)
 
 
 def check_resource(resource: object, *, may_span: bool = True) -> str:

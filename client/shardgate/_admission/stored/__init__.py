@@ -1,0 +1,1 @@
+"""Leases with an id, which any process can repeat or adjust."""

@@ -1,0 +1,176 @@
+"""`acquire` with an id: claim the id, admit the request, and store its lease.
+
+Repeats wait for whoever has the claim. A claim lapses if its process dies, and the next repeat is
+then charged afresh, so a debit may stand twice. Storing pins the claim, so only one lease ever has
+the id, whatever the clocks say.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Final
+
+from shardgate_core.effects import Flow, Signal, Spawn, Wait, within
+from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.table import Table
+
+from ..._bucket.withdrawals import Cost
+from ..._model.errors import LeaseConflict, UnknownLease
+from ..._model.limit import limit_to_json
+from ..._model.validation import to_ms
+from .. import adjustment
+from ..admission import admit_unanswered
+from ..context import Context
+from ..ledger import Ledger, Stored
+from ..request import CallerLeft, Request
+from . import content, record
+from .record import Place, Record, TooLarge
+
+_CLAIM_TIMEOUTS: Final = 3  # admitting and storing take one each
+
+
+def acquire(context: Context, request: Request, admit: Callable[[], Flow[Ledger]]) -> Flow[Ledger]:
+    assert request.lease_id is not None
+    place = Place(context.settings.namespace, request.chain_key.entity_id, request.lease_id)
+    table = Table(context.env, request.waits_until + context.settings.budget_seconds)
+    try:
+        while True:
+            try:
+                found = yield from _claim(context, table, request, place)
+                if found.content is not None:
+                    return (yield from content.recall(context, table, place, found))
+            except RateLimiterUnavailable as error:
+                return (yield from admit_unanswered(context, request, error))
+            if ledger := (yield from _Claim(context, table, place, found).fill(request, admit)):
+                return ledger
+    finally:
+        request.cost = request.cost.plus(Cost(table.calls))
+
+
+def find(context: Context, place: Place) -> Flow[Ledger]:
+    table = Table(context.env, context.buckets.new_deadline())
+    context.breaker.check()
+    while (found := (yield from record.read(table, place))) and not found.has_ended(
+        context.env.now_ms()
+    ):
+        if found.content is not None:
+            return (yield from content.recall(context, table, place, found))
+        yield from table.back_off()
+    raise UnknownLease(f"there is no {place}: it was never admitted, or it has expired")
+
+
+def _claim(context: Context, table: Table, request: Request, place: Place) -> Flow[Record]:
+    """The lease that has the id, or else this request's own claim."""
+    env, digest = context.env, _digest(request)
+    context.breaker.check()
+    yield from context.turns.take(request.chain_key, request.arrived, table.deadline)
+    found: Record | None = None
+    while not request.is_abandoned:
+        if found is None or found.has_ended(env.now_ms()):
+            until_ms = env.now_ms() + to_ms(context.settings.keep_leases_seconds)
+            claim = Record(env.new_id(), digest, until_ms, None, _claim_end_ms(context))
+            _, found = yield from record.replace(table, place, found, claim)
+            if found and found.incarnation == claim.incarnation:
+                return found
+        elif found.content is None:  # even another request may yet be refused
+            yield from table.back_off()
+            found = yield from record.read(table, place)
+        elif found.digest != digest:
+            raise LeaseConflict(f"{place} was taken by another request: use a new id")
+        else:
+            return found
+    raise CallerLeft
+
+
+class _Claim:
+    def __init__(self, context: Context, table: Table, place: Place, claimed: Record) -> None:
+        self._context = context
+        self._table = table
+        self._place = place
+        self._record = claimed
+        self._decided: Signal[None] = Signal()
+
+    def fill(self, request: Request, admit: Callable[[], Flow[Ledger]]) -> Flow[Ledger | None]:
+        """None if the claim has passed to another caller."""
+        context, deadline = self._context, self._table.deadline
+        if request.wait_seconds:
+            yield Spawn(self._keep())
+        try:
+            ledger = yield from admit()
+        except Exception:
+            self._decided.set(None)
+            with suppress(ShardgateError):
+                yield from within(self._give_up(), deadline, "")
+            raise
+        self._decided.set(None)
+        try:
+            late = f"no answer in time to storing {self._place}: repeat the call"
+            return (yield from within(self._store(request, ledger), deadline, late))
+        except RateLimiterUnavailable:
+            if context.settings.on_unavailable == "block":
+                raise
+        # It may be stored all the same, so this copy must be able to refund nothing.
+        request.is_degraded = True
+        return Ledger(
+            None, [], request.demand, context.env, False, (), ledger.holdings, context.env
+        )
+
+    def _keep(self) -> Flow[None]:
+        """For as long as its request waits."""
+        env, seconds = self._context.env, self._context.settings.timeout
+        while not (yield Wait(self._decided, env.monotonic() + seconds)):
+            longer = self._record._replace(busy_until_ms=_claim_end_ms(self._context))
+            with suppress(ShardgateError):
+                _, found = yield from record.replace(
+                    self._new_table(), self._place, self._record, longer
+                )
+                if self._is_ours(found) and not self._decided.is_set:
+                    self._record = found or self._record
+
+    def _give_up(self) -> Flow[None]:
+        yield from record.delete(self._new_table(), self._place, self._record.incarnation)
+        self._table.calls += 1
+
+    def _store(self, request: Request, ledger: Ledger) -> Flow[Ledger | None]:
+        context, place, table = self._context, self._place, self._new_table()
+        until_ms = context.env.now_ms() + to_ms(context.settings.keep_leases_seconds)
+        encoded = content.encode(request.chain_key, ledger)
+        after = self._record._replace(content=encoded, until_ms=until_ms, busy_until_ms=0)
+        found: Record | None = self._record
+        try:
+            while self._is_ours(found):
+                applied, found = yield from record.replace(table, place, found, after)
+                if applied:
+                    return _as_stored(ledger, Stored(*place[1:], after.incarnation))
+        except TooLarge:
+            yield from adjustment.release(context, ledger)
+            yield from self._give_up()
+            raise
+        finally:
+            self._table.calls += table.calls
+        yield from adjustment.release(context, ledger)
+        return None
+
+    def _is_ours(self, found: Record | None) -> bool:
+        return found is not None and found.incarnation == self._record.incarnation
+
+    def _new_table(self) -> Table:
+        return Table(self._context.env, self._context.buckets.new_deadline())
+
+
+def _as_stored(ledger: Ledger, stored: Stored) -> Ledger:
+    ledger.stored, ledger.accounts = stored, [x for x in ledger.accounts if x.is_metered]
+    for account in ledger.accounts:
+        account.receipts = ()
+    return ledger
+
+
+def _claim_end_ms(context: Context) -> int:
+    return context.env.now_ms() + _CLAIM_TIMEOUTS * to_ms(context.settings.timeout)
+
+
+def _digest(request: Request) -> str:
+    inline = [limit_to_json(limit) for limit in request.chain_key.inline]
+    text = json.dumps([request.chain_key.resources[0], request.demand, inline], sort_keys=True)
+    return hashlib.blake2s(text.encode(), digest_size=16).hexdigest()
