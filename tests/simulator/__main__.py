@@ -11,6 +11,7 @@ from shardgate import Limit
 from shardgate_core import codec
 from shardgate_core.errors import DamagedShard
 from shardgate_core.keys import BUCKET_SORT_KEY
+from tests.simulator.jobs.world import simulate_jobs
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.scenario import FOCUSES, seeds_with
 from tests.simulator.world import simulate
@@ -22,7 +23,7 @@ def soak(arguments):
     first, focus = arguments.first_seed, arguments.focus
     for seed in seeds_with(focus, first) if focus else itertools.count(first):
         try:
-            counts.update(simulate(seed).counts)
+            counts.update(_simulator(arguments)(seed).counts)
         except (Violation, Exception) as error:  # the oracle's own faults must not end a long run
             failures += 1
             print(f"seed {seed}: {error}", *getattr(error, "__notes__", ()), sep="; ", flush=True)
@@ -42,9 +43,14 @@ def soak(arguments):
 
 def replay(arguments):
     trace = None if arguments.quiet else _print_event
-    world = simulate(arguments.seed, trace=trace, **dict(arguments.set))
-    print(f"seed {arguments.seed} passes, with fingerprint {world.fingerprint}")
+    world = _simulator(arguments)(arguments.seed, trace=trace, **dict(arguments.set))
+    fingerprint = "" if arguments.jobs else f", with fingerprint {world.fingerprint}"
+    print(f"seed {arguments.seed} passes{fingerprint}")
     return 0
+
+
+def _simulator(arguments):
+    return simulate_jobs if arguments.jobs else simulate
 
 
 def _override(text):
@@ -63,7 +69,7 @@ def _describe(word):
     if not isinstance(word, dict) or "SK" not in word:
         return word
     if word["SK"]["S"] != BUCKET_SORT_KEY:
-        return f"{word['PK']['S']} {word.get('doc', word.get('amounts', {})).get('S', '')}"
+        return f"{word['PK']['S']} {word.get('doc', word.get('amounts', {})).get('S') or word.get('held', '')}"
     try:
         state = codec.decode(word)
     except DamagedShard as error:
@@ -97,6 +103,8 @@ def main():
         "--set", type=_override, action="append", default=[], help="NAME=VALUE, of the scenario"
     )
     command.set_defaults(run=replay)
+    for command in commands.choices.values():
+        command.add_argument("--jobs", action="store_true", help="stored leases, slots and pauses")
     arguments = parser.parse_args()
     return arguments.run(arguments)
 

@@ -10,6 +10,7 @@ from unittest.mock import patch
 from shardgate._local.in_process import perform
 from shardgate_core import codec
 from shardgate_core.effects import Call
+from shardgate_core.keys import BUCKET_SORT_KEY
 from shardgate_core.replies import Outcome, Reply
 from shardgate_core.schema import table_definition
 from tests.simulator.oracle.violation import Violation
@@ -132,7 +133,7 @@ class Store:
 
     def _update(self, params):
         key = key_of(params["Key"])
-        if key in self._stripped:
+        if key in self._stripped or key[1] != BUCKET_SORT_KEY:
             return None
         old = self.get(key)
         condition, update = params["ConditionExpression"], params["UpdateExpression"]
