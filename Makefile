@@ -38,7 +38,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --no-header --n
 lock:
 	$(LOCK) requirements/dev.in --all-extras -o requirements/dev.txt
 	$(LOCK) requirements/demo.in --extra cli --extra local -c requirements/dev.txt -o requirements/demo.txt
-	$(LOCK) requirements/demo.in requirements/bench.in --extra async --extra local -c requirements/dev.txt -o requirements/bench.txt
+	$(LOCK) requirements/demo.in requirements/bench.in --extra async --extra local --extra serve -c requirements/dev.txt -o requirements/bench.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

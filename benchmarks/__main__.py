@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardgate._local.emulator import Emulator
 
-from . import at_the_limit, billing, chart, cpu, export, overload, scale
+from . import at_the_limit, billing, chart, cpu, export, overload, scale, service
 from .meter import Meter
 from .overheads import OVERHEADS
 from .subjects import Peer, Shardgate
@@ -62,7 +62,15 @@ def fresh_emulator():
 
 def main():
     benchmarks = {benchmark.__name__: benchmark for benchmark in [*WORKLOADS, *OVERHEADS]}
-    known = [*benchmarks, "client_cpu", "overload", "export", "million_ids", *IN_VIRTUAL_TIME]
+    known = [
+        *benchmarks,
+        "client_cpu",
+        "overload",
+        "export",
+        "service",
+        "million_ids",
+        *IN_VIRTUAL_TIME,
+    ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names", nargs="*", help=f"by default, all but million_ids: {', '.join(known)}"
@@ -97,6 +105,10 @@ def main():
     for rows in (10_000, 100_000) if "export" in names else ():
         with fresh_emulator() as meter:
             show("export", Shardgate.name, export.run(meter, rows))
+    if "service" in names:
+        with fresh_emulator():
+            for case, figures in asyncio.run(service.run()).items():
+                show("service", case, figures)
     if "million_ids" in names:
         show("million_ids", Shardgate.name, overload.in_new_process(overload.million_ids))
     for name in [name for name in names if name in IN_VIRTUAL_TIME]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from contextlib import suppress
 
 import pytest
 
@@ -159,6 +160,24 @@ def test_a_dropped_lease_lapses_though_other_traffic_goes_on(box):
     box.advance(1)
     assert len(hold(box.limiter(), 3)) == 1
     assert kept.renew()
+
+
+@pytest.mark.parametrize("lease_id", [None, "job"])
+@pytest.mark.parametrize("mode", ["block", "allow"])
+def test_one_dropped_after_an_error_lapses_with_no_garbage_collection(box, mode, lease_id):
+    def work(limiter):
+        lease = limiter.acquire("e", "r", {"streams": 2, "n": 1}, lease_id=lease_id)
+        with box.outage():
+            lease.settle({"n": 5})
+
+    gc.disable()
+    try:
+        with suppress(RateLimiterUnavailable):
+            work(box.limiter(on_unavailable=mode))
+        box.advance(60)
+        assert free_slots(box.admin()) == 2
+    finally:
+        gc.enable()
 
 
 def test_a_frozen_holder_loses_its_slot_and_cannot_take_or_free_another_s(w):

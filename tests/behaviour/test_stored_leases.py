@@ -13,6 +13,7 @@ from shardgate import (
     RateLimiterUnavailable,
     UnknownLease,
 )
+from shardgate_core.replies import Outcome, Reply
 from tests.support.wire import DROP, before, error, lose_reply
 from tests.support.world import in_threads, refusal
 
@@ -336,3 +337,20 @@ def test_an_id_stays_text(w):
     for entity, lease_id, amount in [("a#b", "c", 1), ("a", "b#c", 2), ("a", 'é"\n%23', 3)]:
         w.limiter.acquire(entity, "r", {"n": amount}, lease_id=lease_id)
         assert w.limiter.lease(entity, lease_id).consumed == {"n": amount}
+
+
+def test_the_slot_of_one_that_could_not_be_stored_lapses_though_its_error_is_kept(
+    shardgate_sandbox, monkeypatch
+):
+    box, perform = shardgate_sandbox, shardgate_sandbox._perform
+    box.admin().set_limits([Limit.concurrent("streams", 1)])
+
+    def all_but_storing(call):
+        is_store = "accounts" in str(call.params)
+        return Reply(Outcome.BUSY, {}) if is_store else perform(call)
+
+    monkeypatch.setattr(box, "_perform", all_but_storing)
+    with pytest.raises(RateLimiterUnavailable) as kept:
+        box.limiter().acquire("e", "r", {"streams": 1}, **JOB)
+    box.advance(60)
+    assert box.limiter().acquire("e", "r", {"streams": 1}) and kept

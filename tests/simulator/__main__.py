@@ -69,7 +69,8 @@ def _describe(word):
     if not isinstance(word, dict) or "SK" not in word:
         return word
     if word["SK"]["S"] != BUCKET_SORT_KEY:
-        return f"{word['PK']['S']} {word.get('doc', word.get('amounts', {})).get('S') or word.get('held', '')}"
+        text = word.get("doc", word.get("amounts", {})).get("S") or word.get("held", "")
+        return f"{word['PK']['S']} {text}"
     try:
         state = codec.decode(word)
     except DamagedShard as error:

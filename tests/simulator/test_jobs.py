@@ -1,13 +1,13 @@
 """Stored leases, slots and pauses keep their promises, and the oracle notices when they do not."""
 
 from functools import cache
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from shardgate._admission.stored import adjusting, record
 from shardgate._slots import items, renewal
+from shardgate._slots.holding import Holding
 from shardgate_core.effects import Sleep
 from shardgate_core.state import BucketState
 from tests.simulator.jobs.world import simulate_jobs
@@ -43,7 +43,13 @@ def without_renewal():
 
 
 def with_dropped_leases_renewed():
-    return patch.object(renewal, "weakref", SimpleNamespace(ref=lambda holding: lambda: holding))
+    kept = []
+
+    def is_wanted(holding):
+        kept.append(holding)
+        return holding.is_open
+
+    return patch.object(Holding, "is_wanted", property(is_wanted))
 
 
 def with_pauses_off_the_fast_path():

@@ -102,10 +102,13 @@ class Slots:
     def free(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
         """Each is freed once. One that cannot be is no longer renewed, so it lapses."""
         held = [each for each in holdings if each.is_open]
-        for holding in held:
+        self.let_lapse(held)
+        yield from run_all([self.lanes.free(each, deadline) for each in held if each.is_metered])
+
+    def let_lapse(self, holdings: Sequence[Holding]) -> None:
+        for holding in holdings:
             holding.is_open = False
             self._renewal.forget(holding)
-        yield from run_all([self.lanes.free(each, deadline) for each in held if each.is_metered])
 
     def give_up(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
         with suppress(ShardgateError):

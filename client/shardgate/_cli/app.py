@@ -24,6 +24,7 @@ from . import (
     plans,
     refusals,
     replay,
+    serve,
     top,
     usage,
     why,
@@ -52,6 +53,7 @@ _add("Intervene", interventions.disable, interventions.enable, interventions.byp
 _add("Intervene", interventions.reset, interventions.top_up)
 _add("Intervene", interventions.grow_shards, interventions.shrink_shards)
 _add("Repair", doctor.doctor, replay.replay)
+_add("Serve", serve.serve)
 _add("Without AWS", emulation.demo, emulation.local)
 _add("Configure", files.plan, files.apply, files.export)
 for group in (entities.app, limits.app, plans.app):

@@ -1,14 +1,17 @@
 """`demo` and `local`: the commands that need no AWS account."""
 
+import os
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from . import output
 from .options import ExitCode, options_of
+from .serve import DEFAULT_PORT, Gates, Port, prepare
 
 
 def demo(context: typer.Context) -> None:
@@ -58,7 +61,10 @@ def demo(context: typer.Context) -> None:
 
 def local(
     context: typer.Context,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 4566,
+    port: Port = 4566,
+    serve: Annotated[bool, typer.Option("--serve", help="Also run `serve` on it.")] = False,
+    serve_port: Port = DEFAULT_PORT,
+    gates: Gates = None,
 ) -> None:
     """Run an emulator with a table and the aggregator, until interrupted."""
     from .._local.deployment import local_deployment
@@ -67,6 +73,15 @@ def local(
     table_name = options.table or "shardgate-dev"
     with local_deployment(table_name, port) as emulator:
         variables = emulator.environment | {"SHARDGATE_TABLE": table_name}
+        run: Callable[[], None] = _sleep_for_ever
+        if serve or gates:
+            os.environ.pop("AWS_PROFILE", None)
+            os.environ.update(variables)
+            address = "127.0.0.1", serve_port
+            connection = {"namespace": options.namespace, "endpoint_url": emulator.endpoint_url}
+            variables["SHARDGATE_URL"], run = prepare(
+                table_name, address, gates, False, **connection
+            )
         if options.as_json:
             output.print_json(variables)
         else:
@@ -74,5 +89,9 @@ def local(
                 print(f"export {name}={shlex.quote(value)}")
         sys.stdout.flush()
         output.note("Ready. Paste those into another shell. Ctrl-C stops it and discards the data.")
-        while True:
-            time.sleep(3600)
+        run()
+
+
+def _sleep_for_ever() -> None:
+    while True:
+        time.sleep(3600)

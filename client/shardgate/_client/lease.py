@@ -1,5 +1,6 @@
 """What `acquire` returns: a charge that can still be corrected."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -25,6 +26,8 @@ class _BaseLease:
     def __init__(self, ledger: Ledger, refund_on_error: bool) -> None:
         self._ledger = ledger
         self._refund_on_error = refund_on_error
+        for holding in ledger.holdings:
+            holding.lease = weakref.ref(self)
 
     @property
     def degraded(self) -> bool:

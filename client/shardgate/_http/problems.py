@@ -45,15 +45,19 @@ class Problem(NamedTuple):
 
 def problem_for(error: Exception, legacy_headers: bool) -> Problem:
     code, detail = next(answer for kind, answer in _ANSWERS.items() if isinstance(error, kind))
-    status, detail, headers = HTTPStatus(code), detail or str(error), {}
-    fields: dict[str, Any] = {
-        "type": "about:blank",
-        "title": status.phrase,
-        "status": code,
-        "detail": detail,
-    }
-    if isinstance(error, RateLimitExceeded):
-        headers = error.headers(legacy=legacy_headers)
-        violated = {s.name for s in error.statuses if s.exceeded and s.can_refuse and not s.private}
-        fields |= {"type": _QUOTA_EXCEEDED, "violated-policies": sorted(violated)}
-    return Problem(status, detail, headers, json.dumps(fields).encode())
+    if not isinstance(error, RateLimitExceeded):
+        return plain_problem(code, detail or str(error))
+    violated = {s.name for s in error.statuses if s.exceeded and s.can_refuse and not s.private}
+    fields = {"type": _QUOTA_EXCEEDED, "violated-policies": sorted(violated)}
+    return plain_problem(code, detail, error.headers(legacy=legacy_headers), fields)
+
+
+def plain_problem(
+    code: int,
+    detail: str,
+    headers: dict[str, str] | None = None,
+    fields: dict[str, Any] | None = None,
+) -> Problem:
+    status = HTTPStatus(code)
+    body = {"type": "about:blank", "title": status.phrase, "status": code, "detail": detail}
+    return Problem(status, detail, headers or {}, json.dumps(body | (fields or {})).encode())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Final, NamedTuple, Self
 
-from shardgate_core.errors import ShardgateError
+from shardgate_core.errors import ConfigurationError, ShardgateError
 
 from .headers import rate_limit_headers, retry_after
 from .status import LimitStatus
@@ -92,6 +92,10 @@ class ResourceDisabled(Denied):
 
 class OutOfCredits(Denied):
     """Not until a top-up: credits do not cover the request. Nothing was charged."""
+
+
+class UndefinedLimit(ConfigurationError):
+    """A request named something that no limit measures."""
 
 
 class UnknownLease(ShardgateError):

@@ -8,6 +8,7 @@ from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import ALL_RESOURCES, BucketKey
 from shardgate_core.state import DESCENDANTS_USE, OWN_USE, Amounts
 
+from .._model.errors import UndefinedLimit
 from .._model.limit import Limit
 from .._model.validation import suggestion
 from .documents import MAX_DEPTH, SYSTEM, Document, Documents, Scope, Subject
@@ -126,7 +127,7 @@ class Chain:
         for resource, amounts in demand.items():
             for name in amounts.keys() - self.names[resource]:
                 self._check_not_a_limit(name)
-                raise ConfigurationError(
+                raise UndefinedLimit(
                     f"no limit named {name!r} applies to {self.key.entity_id!r} on {resource!r}: "
                     "store one with Admin.set_limits(), or pass limits=."
                     + suggestion(name, self.names[resource])
@@ -135,7 +136,7 @@ class Chain:
     def _check_not_a_limit(self, name: str) -> None:
         for link in self.links:
             if (limit := link.spec.policy.limits.get(name)) and limit.measures:
-                raise ConfigurationError(
+                raise UndefinedLimit(
                     f"the limit {name!r} measures {limit.measures!r}: give its amount by that name"
                 )
 

@@ -1,5 +1,6 @@
 """What a limiter asks of whatever runs its flows: threads in production, or a sandbox."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -57,6 +58,8 @@ def unwrap(answers: list[T | Exception]) -> T:
     """Take a flow's result: return its value, or raise its exception."""
     answer = answers.pop()
     if isinstance(answer, Exception):
+        # A flow's frames may hold the error, and that cycle would keep its caller's leases alive.
+        traceback.clear_frames(answer.__traceback__)
         try:
             raise answer
         finally:

@@ -1,5 +1,6 @@
 """What one lease holds of one cap, and what callers are told of a cap."""
 
+import weakref
 from dataclasses import dataclass
 
 from .._model.errors import Cause
@@ -14,7 +15,7 @@ RETRY_HINT_SECONDS = 1.0
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Holding:
-    """Only its lease refers to it strongly, so it is renewed for just as long as that lives."""
+    """The limiter refers to it only weakly, so that a lease which is dropped is not kept alive."""
 
     key: SlotKey
     limit: Limit
@@ -24,8 +25,14 @@ class Holding:
     is_open: bool = False  # taken, and since neither freed nor found to have lapsed
     is_refused: bool = False
     is_metered: bool = True  # if not, `on_unavailable` granted it, and the table is never told
+    lease: weakref.ref[object] | None = None  # once a caller has it
     calls: int = 0  # that taking it waited for
     renew_at: float = 0  # on the monotonic clock
+
+    @property
+    def is_wanted(self) -> bool:
+        """Late work, or a traceback, may keep a holding that its caller has dropped."""
+        return self.is_open and (self.lease is None or self.lease() is not None)
 
     @property
     def cap(self) -> int:

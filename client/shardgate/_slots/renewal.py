@@ -31,7 +31,7 @@ class _Kept:
     wake_at: float = 0
 
     def open_holdings(self) -> list[Holding]:
-        found = [each for ref in self.holdings.values() if (each := ref()) and each.is_open]
+        found = [each for ref in self.holdings.values() if (each := ref()) and each.is_wanted]
         self.holdings = {id(each): self.holdings[id(each)] for each in found}
         return found
 

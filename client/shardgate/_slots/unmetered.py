@@ -24,7 +24,7 @@ class UnmeteredSlots:
         """Afterwards the holding is open, or refused."""
 
         def change(holdings: _Holdings) -> _Holdings:
-            alive = tuple(ref for ref in holdings if (each := ref()) and each.is_open)
+            alive = tuple(ref for ref in holdings if (each := ref()) and each.is_wanted)
             fits = _count(alive) + holding.slots <= room
             return (*alive, own) if fits else alive
 
@@ -37,4 +37,4 @@ class UnmeteredSlots:
 
 
 def _count(holdings: _Holdings) -> int:
-    return sum(each.slots for ref in holdings if (each := ref()) and each.is_open)
+    return sum(each.slots for ref in holdings if (each := ref()) and each.is_wanted)

@@ -134,7 +134,7 @@ class SlotChecks:
     def _check_expiry(self, holder_id, until_ms, sent):
         holder, alive_ms = self.holders.get(holder_id), sent.at_ms
         process = sent.process  # which may yet be storing the lease that it is to be given
-        is_acquiring = process.acquires_since(sent.at_ms - process.timeout_ms)
+        is_acquiring = process.acquires_since(sent.at_ms)
         is_renewal = holder_id in self._history[-1][1]
         if holder and is_renewal and not (holder.open_in[process] or is_acquiring):
             alive_ms = min(alive_ms, holder.closed_ms)

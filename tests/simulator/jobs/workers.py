@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from shardgate import Lease
 from shardgate._admission import adjustment, leases
 from shardgate._admission.engine import Engine
 from shardgate._admission.request import make_chain_key, make_request
@@ -34,7 +35,7 @@ class Worker(Process):
         self.engine = Engine(
             Environment(world.store.name, Writer.CLIENT, *timing, self.rng), settings
         )
-        self._ledgers = {}  # the only references to them, so that one can be dropped
+        self._leases = {}  # the only references to them, so that one can be dropped
         self._acquires = []  # [when it began, when it ended]
 
     def on_reply(self, reply):
@@ -88,7 +89,7 @@ class Worker(Process):
             job.is_admitted = True
             world.pauses.on_grant(job)
             world.jobs.expect(job, job.amount)
-        self._ledgers[key := object()] = ledger
+        self._leases[key := object()] = Lease(ledger, False, None)
         seconds = self.rng.choice([0.05, 0.5, 2 * world.hold_seconds]) * self.rng.random()
         self._timeline.after(seconds, lambda: self.when_running(partial(self._report, job, key)))
 
@@ -111,12 +112,12 @@ class Worker(Process):
                 jobs.expect(job, job.least + max(0, amount) if is_relative else amount)
             self._let_go(job, key)
 
-        ledger, amounts = self._ledgers[key], {QUOTA_NAME: amount}
+        ledger, amounts = self._leases[key]._ledger, {QUOTA_NAME: amount}
         flow = leases.adjust(self.engine.context, ledger, RESOURCE, amounts, relative=is_relative)
         self._run("adjust" if is_relative else "settle", job, flow, then)
 
     def _let_go(self, job, key):
-        ledger, is_finished = self._ledgers.pop(key), self.rng.random() < 0.7
+        ledger, is_finished = self._leases.pop(key)._ledger, self.rng.random() < 0.7
         self._world.slots.on_close(ledger.holdings[0].holder_id, self, is_finished=is_finished)
         if is_finished:
             self._run("finish", job, adjustment.finish(self.engine.context, ledger))

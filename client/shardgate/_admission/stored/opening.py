@@ -107,8 +107,10 @@ class _Claim:
         try:
             late = f"no answer in time to storing {self._place}: repeat the call"
             return (yield from within(self._store(request, ledger), deadline, late))
-        except RateLimiterUnavailable:
-            if context.settings.on_unavailable == "block":
+        except ShardgateError as error:
+            is_blocked = context.settings.on_unavailable == "block"
+            if is_blocked or not isinstance(error, RateLimiterUnavailable):
+                context.slots.let_lapse(ledger.holdings)  # unless a repeat takes them up
                 raise
         # It may be stored all the same, so this copy must be able to refund nothing.
         request.is_degraded = True

@@ -1,0 +1,86 @@
+"""`serve`: the limiter over HTTP."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import AsyncRateLimiter, RateLimiter, RateLimiterUnavailable
+from .._model.settings import Settings
+from .options import options_of
+
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+Gates = Annotated[Path | None, typer.Option(help="A file of gates, for /v1/check.")]
+DEFAULT_PORT = 8080
+
+
+def serve(
+    context: typer.Context,
+    port: Port = DEFAULT_PORT,
+    host: Annotated[
+        str, typer.Option(help="Any but loopback needs SHARDGATE_SERVE_TOKEN.")
+    ] = "127.0.0.1",
+    gates: Gates = None,
+    timeout: Annotated[float, typer.Option(help="Seconds for a decision.")] = Settings.timeout,
+    on_unavailable: Annotated[
+        str, typer.Option(help="block, allow or local.")
+    ] = Settings.on_unavailable,
+    local_fraction: float = Settings.local_fraction,
+    config_cache_ttl: float = Settings.config_cache_ttl,
+    prepay_seconds: float = Settings.prepay_seconds,
+    keep_leases_seconds: float = Settings.keep_leases_seconds,
+    legacy_headers: Annotated[
+        bool, typer.Option("--legacy-headers", help="Also send X-RateLimit-*.")
+    ] = False,
+) -> None:
+    """Answer acquire, settle and a gateway's checks over HTTP, until SIGTERM."""
+    options = options_of(context)
+    if options.profile:  # a session would send every call through the SDK, at twice the CPU
+        os.environ["AWS_PROFILE"] = options.profile
+    url, run = prepare(
+        options.table_name,
+        (host, port),
+        gates,
+        legacy_headers,
+        namespace=options.namespace,
+        endpoint_url=options.endpoint_url,
+        region=options.region,
+        timeout=timeout,
+        on_unavailable=on_unavailable,
+        local_fraction=local_fraction,
+        config_cache_ttl=config_cache_ttl,
+        prepay_seconds=prepay_seconds,
+        keep_leases_seconds=keep_leases_seconds,
+    )
+    options.report({"url": url}, f"Serving on {url}")
+    sys.stdout.flush()
+    run()
+
+
+def prepare(
+    table_name: str,
+    address: tuple[str, int],
+    gates_path: Path | None,
+    legacy_headers: bool = False,
+    **limiter_options: Any,
+) -> tuple[str, Callable[[], None]]:
+    """Check everything and listen. Returns the URL, and the function that serves."""
+    from .._serve import app, gates, metrics, server
+
+    token, counts = server.read_token(), metrics.Metrics()
+    listener = server.listen(*address, token)
+    limiter = AsyncRateLimiter(table_name, on_event=counts.on_event, **limiter_options)
+    served = (
+        gates.read_gates(gates_path, limiter, legacy_headers=legacy_headers) if gates_path else {}
+    )
+    # A wrong table or role should stop a deployment. An outage should not stop a restart.
+    with suppress(RateLimiterUnavailable), RateLimiter(table_name, **limiter_options) as probe:
+        probe.peek("shardgate serve", "start")
+    asgi = app.create_app(limiter, counts, gates=served, token=token, legacy_headers=legacy_headers)
+    timeout_seconds = limiter_options.get("timeout", Settings.timeout)
+    return server.url_of(listener), partial(server.run, asgi, listener, timeout_seconds)

@@ -1,0 +1,69 @@
+"""The gates file: what a gateway's forward-auth requests are charged, and to whom."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from .. import AsyncRateLimiter
+from .._http.gate import Gate
+from .._http.keys import api_key
+from .._model.limit_text import parse_amount
+from .._model.validation import check_entity_id
+from ..limits_file.syntax import Node, parse
+
+_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_HEADER: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+_KEYS: Final = ("resource", "consume", "api_key", "entity_id", "trusted_proxies", "refuse_with_403")
+
+
+class ServedGate(NamedTuple):
+    gate: Gate
+    refuses_with_403: bool
+
+
+def read_gates(
+    path: Path, limiter: AsyncRateLimiter, *, legacy_headers: bool
+) -> dict[str, ServedGate]:
+    root = parse(str(path), path.read_bytes())
+    section = root.fields(["gates"]).get("gates")
+    if section is None or not section.pairs():
+        raise root.error("a gates file needs at least one gate, under 'gates'")
+    return {key.text(): _read(key, node, limiter, legacy_headers) for key, node in section.pairs()}
+
+
+def _read(key: Node, node: Node, limiter: AsyncRateLimiter, legacy_headers: bool) -> ServedGate:
+    if not _NAME.fullmatch(key.text()):
+        raise key.error("a gate's name is 1 to 64 letters, digits or '_.-'")
+    fields = {word: field for word, field in node.fields(_KEYS).items() if not field.is_null}
+    if not {"resource", "consume"} <= fields.keys():
+        raise key.error(f"gate {key.text()!r} needs 'resource' and 'consume'")
+    if {"api_key", "entity_id"} <= fields.keys():
+        raise key.error(f"gate {key.text()!r} can charge an 'api_key' or an 'entity_id', not both")
+    proxies = fields["trusted_proxies"].items() if "trusted_proxies" in fields else []
+    with key.blamed():
+        gate = Gate(
+            limiter,
+            resource=fields["resource"].text(),
+            consume={name.text(): _amount(value) for name, value in fields["consume"].pairs()},
+            key=_who(fields),
+            trusted_proxies=[proxy.text() for proxy in proxies],
+            legacy_headers=legacy_headers,
+        )
+    return ServedGate(gate, "refuse_with_403" in fields and fields["refuse_with_403"].flag())
+
+
+def _amount(node: Node) -> float:
+    with node.blamed():
+        return parse_amount(node.text())
+
+
+def _who(fields: dict[str, Node]) -> Callable[[Any], str | None] | None:
+    if header := fields.get("api_key"):
+        if not _HEADER.fullmatch(header.text()) or header.text().lower() in ("true", "false"):
+            raise header.error("api_key takes the name of a header, such as Authorization")
+        return api_key(header.text())
+    if "entity_id" in fields:
+        entity_id = check_entity_id(fields["entity_id"].text())
+        return lambda request: entity_id
+    return None

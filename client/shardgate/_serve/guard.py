@@ -1,0 +1,76 @@
+"""What every request passes through: the token, the limit on its size, and the clock."""
+
+import hashlib
+import hmac
+import time
+from typing import Final
+
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .._http.problems import plain_problem
+from .answers import respond
+from .metrics import Metrics
+
+MOST_BODY_BYTES: Final = 64 * 1024
+# For a gateway whose clients' keys are in Authorization.
+_TOKEN_HEADER: Final = b"x-shardgate-token"
+_UNAUTHORIZED: Final = plain_problem(
+    401, "Send SHARDGATE_SERVE_TOKEN as a bearer token.", {"WWW-Authenticate": "Bearer"}
+)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics) -> None:
+        self._app = app
+        self._digest = None if token is None else _digest(token.encode())
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status, body_bytes = time.monotonic(), 500, 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal body_bytes
+            message = await receive()
+            body_bytes += len(message.get("body", b""))
+            if body_bytes > MOST_BODY_BYTES:
+                raise HTTPException(413, f"The body is above {MOST_BODY_BYTES:,} bytes.")
+            return message
+
+        async def send_noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        is_allowed = scope["path"] == "/healthz" or self._take_token(scope)
+        app = self._app if is_allowed else respond(_UNAUTHORIZED)
+        try:
+            return await app(scope, receive_within_limit, send_noting_status)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")
+            self._metrics.responses.labels(route, status).observe(time.monotonic() - started)
+
+    def _take_token(self, scope: Scope) -> bool:
+        """It is removed, so that no gate takes it for a client's key."""
+        if self._digest is None:
+            return True
+        others = [
+            (name, value)
+            for name, value in scope["headers"]
+            if not hmac.compare_digest(_digest(_offered_token(name, value)), self._digest)
+        ]
+        was_there, scope["headers"] = len(others) < len(scope["headers"]), others
+        return was_there
+
+
+def _offered_token(name: bytes, value: bytes) -> bytes:
+    if name == b"authorization" and value[:7].lower() == b"bearer ":
+        return value[7:].strip()
+    return value if name == _TOKEN_HEADER else b""
+
+
+def _digest(token: bytes) -> bytes:
+    """Digests are compared, so that not even the token's length shows in the time taken."""
+    return hashlib.sha256(token).digest()

@@ -1,0 +1,66 @@
+"""Listening, and stopping without dropping a request."""
+
+import logging
+import os
+import signal
+import socket
+from ipaddress import ip_address
+from typing import Final
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from .bodies import LONGEST_WAIT_SECONDS
+
+TOKEN_VARIABLE: Final = "SHARDGATE_SERVE_TOKEN"
+_BACKLOG: Final = 2048
+# Longer than gateways and load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS: Final = 125
+
+
+def read_token() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError(f"{TOKEN_VARIABLE} must be printable ASCII, to fit in a header")
+    return token or None
+
+
+def listen(host: str, port: int, token: str | None) -> socket.socket:
+    family, _, _, _, address = socket.getaddrinfo(
+        host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+    )[0]
+    if token is None and not ip_address(address[0]).is_loopback:
+        raise ValueError(
+            f"anyone who can reach {host!r} could spend or refund any entity's tokens: set "
+            f"{TOKEN_VARIABLE}, or serve on 127.0.0.1"
+        )
+    listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    # Connections inherit this. asyncio would set it only if the socket named its protocol.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def run(app: ASGIApp, listener: socket.socket, timeout_seconds: float) -> None:
+    """Until SIGTERM or Ctrl-C, and then until the requests in progress have their answers."""
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="on",
+        ws="none",
+        proxy_headers=False,  # each gate says which proxies it trusts
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=round(LONGEST_WAIT_SECONDS + 2 * timeout_seconds),
+    )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has stopped, which must not make that a failure.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    server.run([listener])

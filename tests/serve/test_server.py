@@ -1,0 +1,112 @@
+"""The real command, over real sockets."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from shardgate import Limit
+from tests.support.serving import COMMAND, serving
+from tests.support.world import wait_until
+
+WHO = {"entity_id": "e", "resource": "r"}
+
+
+@pytest.fixture
+def w(single):
+    single.clock.now = time.time()
+    limits = [Limit.quota("n", 10_000, reset="30d"), Limit.concurrent("streams", 1)]
+    single.admin.set_limits(limits)
+    return single
+
+
+def test_one_replica_acquires_and_another_settles(w):
+    job = {"entity_id": "e", "lease_id": "job-17"}
+    with serving(w, token="secret") as first, serving(w, token="secret") as second:
+        for replica in (first, second):
+            body = WHO | job | {"consume": {"n": 4000, "streams": 1}}
+            replica.post("/v1/acquire", json=body).raise_for_status()
+        first.process.kill()
+        second.post("/v1/settle", json=job | {"amounts": {"n": 1500}}).raise_for_status()
+        second.post("/v1/finish", json=job).raise_for_status()
+        assert second.get("/metrics", headers={"Authorization": ""}).status_code == 401
+    assert (w.balance("n"), w.balance("streams")) == (8500, 1)
+
+
+def test_sigterm_finishes_requests_and_returns_prepaid_tokens(w):
+    arrived, may_go_on = threading.Event(), threading.Event()
+    with serving(w, "--prepay-seconds", 60) as client, ThreadPoolExecutor() as pool:
+        for _ in range(40):
+            client.post("/v1/acquire", json=WHO | {"consume": {"n": 1}}).raise_for_status()
+        wait_until(lambda: w.balance("n") < 10_000 - 40)
+        w.wire.on(
+            lambda call: "#slow#" in call.key,
+            lambda call: (arrived.set(), may_go_on.wait(30), call.forward())[-1],
+        )
+        body = WHO | {"entity_id": "slow", "consume": {"n": 1}}
+        slow = pool.submit(client.post, "/v1/acquire", json=body)
+        assert arrived.wait(30)
+        client.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: is_refusing_connections(client))
+        may_go_on.set()
+        assert (slow.result().status_code, client.process.wait(30)) == (200, 0)
+    assert w.balance("n") == 10_000 - 40
+
+
+def is_refusing_connections(client):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", client.base_url.port)) != 0
+
+
+def test_a_waiter_that_hangs_up_gives_up_its_place(w):
+    def waiting():
+        return "shardgate_waiting_callers 1.0" in client.get("/metrics").text
+
+    held = w.limiter.acquire("e", "r", {"streams": 1})
+    body = json.dumps(WHO | {"consume": {"n": 7, "streams": 1}, "wait": 60})
+    head = f"Host: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with serving(w) as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as caller:
+            caller.sendall(f"POST /v1/acquire HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+            wait_until(waiting)
+        wait_until(lambda: not waiting())
+        held.finish()
+        response = client.post("/v1/acquire", json=json.loads(body))
+    assert response.json()["limits"]["n"]["balance"] == 10_000 - 7
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "words"),
+    [
+        (["--host", "0.0.0.0"], 2, "set SHARDGATE_SERVE_TOKEN"),
+        (["--table", "absent"], 1, "table 'absent' does not exist"),
+    ],
+)
+def test_it_will_not_start_open_to_others_or_without_its_table(w, options, code, words):
+    where = "--table", w.table, "--endpoint-url", w.wire.url
+    done = subprocess.run(
+        [*COMMAND, "serve", "--port", "0", *where, *options],
+        env=os.environ | {"SHARDGATE_SERVE_TOKEN": " "},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert (done.returncode, done.stdout) == (code, "") and words in done.stderr
+
+
+def test_local_serves_on_its_emulator():
+    words = *COMMAND, "local", "--port", "0", "--serve", "--serve-port", "0"
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stdout if "SHARDGATE_URL" in line).split("=")[1]
+            response = httpx.post(f"{url.strip()}/v1/peek", json=WHO, trust_env=False, timeout=30)
+        finally:
+            process.terminate()
+    assert (response.json()["limits"], process.returncode) == ({}, 0)
