@@ -43,7 +43,7 @@ def new_client(box, tmp_path):
         limiter = box.async_limiter(on_event=metrics.on_event, config_cache_ttl=0, **options)
         path.write_text(gates or "")
         served = read_gates(path, limiter, legacy_headers=False) if gates else {}
-        return Client(create_app(limiter, metrics, gates=served, token=TOKEN))
+        return Client(create_app(limiter, metrics, gates=served, token=TOKEN, timeout_seconds=2))
 
     return new_client
 

@@ -1,9 +1,11 @@
 import asyncio
+import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from shardgate import Limit
-from shardgate._serve import routes
+from shardgate._serve import backlog, routes
 
 WHO = {"entity_id": "e", "resource": "r"}
 JOB = {"entity_id": "e", "lease_id": "job"}
@@ -75,7 +77,7 @@ def test_refusals_have_the_middleware_s_statuses_and_hide_private_limits(call, b
         ('{"entity_id": "e", "resource": "r"}', "consume: Field required"),
         ('{"entity_id": 7, "resource": "r", "consume": {"n": 1}}', "entity_id: Input should"),
         ('{"entity_id": "e", "resource": "*", "consume": {"n": 1}}', "name the resource"),
-        ('{"entity_id": "\\ud800", "resource": "r", "consume": {"n": 1}}', "Unicode"),
+        ('{"entity_id": "\\ud800", "resource": "r", "consume": {"n": 1}}', "must be a JSON object"),
         ('{"entity_id": "e", "resource": "r", "consume": {"n": "1"}}', "consume.n: Input should"),
         ('{"entity_id": "e", "resource": "r", "consume": {"n": true}}', "should be a number"),
         ('{"entity_id": "e", "resource": "r", "consume": {"n": -1}}', "between 0 and"),
@@ -100,6 +102,7 @@ def test_an_unknown_lease_a_taken_id_and_a_large_body(call):
     assert call("/v1/settle", **JOB, amounts={"n": 1}).status_code == 404
     statuses = [call("/v1/acquire", **WHO | JOB, consume={"n": n}).status_code for n in (1, 2)]
     assert statuses == [200, 409]
+    assert "Content-Type" in call("/v1/peek", content='{"entity_id": "e"}').json()["detail"]
     assert call("/v1/acquire", headers=JSON, content=" " * 65_537).status_code == 413
 
 
@@ -154,3 +157,18 @@ def test_openapi_describes_every_route_and_the_token(call):
     answer = call("/v1/acquire", **WHO, consume={"n": 1}).json()
     assert set(answer) == set(schemas["Leased"]["properties"])
     assert set(call("/v1/peek", **WHO).json()) == set(schemas["Peeked"]["properties"])
+
+
+def test_while_decisions_are_slow_a_long_turn_sheds_acquires_but_not_settles(call, monkeypatch):
+    ticks = itertools.count(step=0.2)
+    monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    call("/v1/acquire", **WHO | JOB, consume={"n": 50})
+
+    async def at_once(count):
+        calls = [call.send("/v1/acquire", **WHO, consume={"n": 1}) for _ in range(count)]
+        calls.append(call.send("/v1/settle", **JOB, amounts={"n": 0}))
+        return [response.status_code for response in await asyncio.gather(*calls)]
+
+    assert asyncio.run(at_once(4)) == [200, 200, 503, 503, 200]
+    assert asyncio.run(at_once(1)) == [200, 200]
+    assert balance(call) == 97

@@ -81,6 +81,13 @@ def prepare(
     # A wrong table or role should stop a deployment. An outage should not stop a restart.
     with suppress(RateLimiterUnavailable), RateLimiter(table_name, **limiter_options) as probe:
         probe.peek("shardgate serve", "start")
-    asgi = app.create_app(limiter, counts, gates=served, token=token, legacy_headers=legacy_headers)
     timeout_seconds = limiter_options.get("timeout", Settings.timeout)
+    asgi = app.create_app(
+        limiter,
+        counts,
+        gates=served,
+        token=token,
+        timeout_seconds=timeout_seconds,
+        legacy_headers=legacy_headers,
+    )
     return server.url_of(listener), partial(server.run, asgi, listener, timeout_seconds)

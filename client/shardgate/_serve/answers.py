@@ -4,7 +4,6 @@ import logging
 from typing import Final
 
 from fastapi import Response
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from .. import ConfigurationError, LeaseConflict, UnknownLease
@@ -20,7 +19,7 @@ _STATUSES: Final[dict[type[Exception], int]] = {
     UndefinedLimit: 400,
     ValueError: 400,
 }
-HANDLED: Final = (*REFUSALS, *_STATUSES, ConfigurationError, HTTPException, RequestValidationError)
+HANDLED: Final = (*REFUSALS, *_STATUSES, ConfigurationError, HTTPException)
 _MOST_DETAIL_CHARACTERS: Final = 1000
 
 
@@ -29,8 +28,6 @@ def problem_of(error: Exception, legacy_headers: bool) -> Problem:
         return problem_for(error, legacy_headers)
     if isinstance(error, HTTPException):
         return plain_problem(error.status_code, error.detail, dict(error.headers or {}))
-    if isinstance(error, RequestValidationError):
-        return plain_problem(400, _first_fault(error)[:_MOST_DETAIL_CHARACTERS])
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return plain_problem(status, str(error)[:_MOST_DETAIL_CHARACTERS])
@@ -44,13 +41,3 @@ def server_fault(error: Exception) -> Problem:
 
 def respond(problem: Problem) -> Response:
     return Response(problem.body, problem.status.value, problem.headers)
-
-
-def _first_fault(error: RequestValidationError) -> str:
-    fault = error.errors()[0]
-    if len(fault["loc"]) == 1 or fault["type"] == "json_invalid":
-        return "the body must be a JSON object, sent as Content-Type: application/json"
-    place = [str(part) for part in fault["loc"][1:]]
-    if place[-1] == "int" and fault["type"] == "int_type":  # the first of an amount's two types
-        return f"{'.'.join(place[:-1])}: Input should be a number"
-    return f"{'.'.join(place)}: {fault['msg']}"

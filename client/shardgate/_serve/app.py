@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from .. import AsyncRateLimiter
 from .answers import HANDLED, problem_of, respond
+from .backlog import Backlog
 from .gates import ServedGate
 from .guard import Guard
 from .metrics import Metrics
@@ -24,6 +25,7 @@ def create_app(
     *,
     gates: Mapping[str, ServedGate],
     token: str | None,
+    timeout_seconds: float,
     legacy_headers: bool = False,
 ) -> ASGIApp:
     @asynccontextmanager
@@ -46,7 +48,8 @@ def create_app(
         """Whether this process answers. It asks nothing of DynamoDB."""
         return JSONResponse({"status": "ok"})
 
-    Routes(limiter, gates, metrics, legacy_headers).add_to(app)
+    backlog = Backlog(timeout_seconds)
+    Routes(limiter, gates, metrics, backlog, legacy_headers).add_to(app)
 
     @app.get("/metrics", operation_id="metrics", response_class=Response)
     async def prometheus() -> Response:
@@ -58,7 +61,7 @@ def create_app(
     for kind in HANDLED:
         app.add_exception_handler(kind, answer)
     _describe_token(app.openapi())
-    return Guard(app, token, metrics)
+    return Guard(app, token, metrics, backlog)
 
 
 def _describe_token(document: dict[str, Any]) -> None:

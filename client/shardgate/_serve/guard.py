@@ -1,4 +1,4 @@
-"""What every request passes through: the token, the limit on its size, and the clock."""
+"""What every request passes through: the token, the limits on size and load, and the clock."""
 
 import hashlib
 import hmac
@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .._http.problems import plain_problem
 from .answers import respond
+from .backlog import Backlog
 from .metrics import Metrics
 
 MOST_BODY_BYTES: Final = 64 * 1024
@@ -18,13 +19,17 @@ _TOKEN_HEADER: Final = b"x-shardgate-token"
 _UNAUTHORIZED: Final = plain_problem(
     401, "Send SHARDGATE_SERVE_TOKEN as a bearer token.", {"WWW-Authenticate": "Bearer"}
 )
+_OVERLOADED: Final = plain_problem(503, "Rate limits cannot be checked at the moment.")
+# The others finish work that has begun.
+_SHED_PATHS: Final = ("/v1/acquire", "/v1/check/")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics, backlog: Backlog) -> None:
         self._app = app
         self._digest = None if token is None else _digest(token.encode())
         self._metrics = metrics
+        self._backlog = backlog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,13 +49,19 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        is_allowed = scope["path"] == "/healthz" or self._take_token(scope)
-        app = self._app if is_allowed else respond(_UNAUTHORIZED)
+        app = self._choose(scope)
         try:
             return await app(scope, receive_within_limit, send_noting_status)
         finally:
             route = getattr(scope.get("route"), "path", "other")
             self._metrics.responses.labels(route, status).observe(time.monotonic() - started)
+
+    def _choose(self, scope: Scope) -> ASGIApp:
+        if scope["path"] != "/healthz" and not self._take_token(scope):
+            return respond(_UNAUTHORIZED)
+        if scope["path"].startswith(_SHED_PATHS) and self._backlog.is_too_long():
+            return respond(_OVERLOADED)
+        return self._app
 
     def _take_token(self, scope: Scope) -> bool:
         """It is removed, so that no gate takes it for a client's key."""

@@ -13,8 +13,10 @@ from .._http.problems import REFUSALS, problem_for
 from .._model.headers import rate_limit_headers
 from . import bodies
 from .answers import respond, server_fault
+from .backlog import Backlog
 from .bodies import Acquire, Charge, Leased, OfLease, Peek, Peeked, Renewed, Settle
 from .gates import ServedGate
+from .json_route import JsonRoute
 from .metrics import Metrics
 
 MOST_WAITING_CALLERS: Final = 1000
@@ -29,10 +31,12 @@ class Routes:
         limiter: AsyncRateLimiter,
         gates: Mapping[str, ServedGate],
         metrics: Metrics,
+        backlog: Backlog,
         legacy_headers: bool,
     ) -> None:
         self._limiter = limiter
         self._gates = gates
+        self._backlog = backlog
         self._legacy_headers = legacy_headers
         self._waiting_callers = 0
         metrics.waiting.set_function(lambda: self._waiting_callers)
@@ -49,8 +53,14 @@ class Routes:
             (self.peek, Peeked),
         ]:
             name = endpoint.__name__
-            app.post(f"/v1/{name}", response_model=model, responses=answers, operation_id=name)(
-                endpoint
+            app.router.add_api_route(
+                f"/v1/{name}",
+                endpoint,
+                methods=["POST"],
+                response_model=model,
+                responses=answers,
+                operation_id=name,
+                route_class_override=JsonRoute,
             )
         app.get(_CHECK_PATH, responses=answers, operation_id="check")(self.check)
         any_method = Route(_CHECK_PATH, self._check, include_in_schema=False)
@@ -70,7 +80,10 @@ class Routes:
             wait=body.wait,
             lease_id=body.lease_id,
         )
-        return self._leased(await (self._wait(acquiring, request) if body.wait else acquiring))
+        if body.wait:
+            return self._leased(await self._wait(acquiring, request))
+        with self._backlog.deciding():
+            return self._leased(await acquiring)
 
     async def settle(self, body: Settle) -> Response:
         """Make a lease's charge exactly these amounts. Safe to repeat."""
@@ -118,7 +131,8 @@ class Routes:
         if served is None:
             raise HTTPException(404, "There is no such gate.")
         try:
-            lease = await served.gate.admit_async(request.scope)
+            with self._backlog.deciding():
+                lease = await served.gate.admit_async(request.scope)
         except ConfigurationError as error:
             return respond(server_fault(error))
         except REFUSALS as error:

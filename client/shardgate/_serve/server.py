@@ -1,5 +1,6 @@
 """Listening, and stopping without dropping a request."""
 
+import gc
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from .bodies import LONGEST_WAIT_SECONDS
 
 TOKEN_VARIABLE: Final = "SHARDGATE_SERVE_TOKEN"
 _BACKLOG: Final = 2048
+_OBJECTS_PER_COLLECTION: Final = 50_000
 # Longer than gateways and load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS: Final = 125
 
@@ -54,6 +56,7 @@ def run(app: ASGIApp, listener: socket.socket, timeout_seconds: float) -> None:
         access_log=False,
         lifespan="on",
         ws="none",
+        loop="asyncio",  # uvloop accepts one connection a turn, so a flood would queue unseen
         proxy_headers=False,  # each gate says which proxies it trusts
         server_header=False,
         backlog=_BACKLOG,
@@ -63,4 +66,7 @@ def run(app: ASGIApp, listener: socket.socket, timeout_seconds: float) -> None:
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has stopped, which must not make that a failure.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    # Looking through the frameworks' objects again and again would stall every request.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     server.run([listener])
