@@ -366,8 +366,9 @@ def test_the_release_says_to_upgrade_only_for_an_entity_that_is_on_a_plan(single
         Limit.quota("n", 3.0001, reset="day"),
         Limit.quota("n", 0, reset="day"),
         Limit.credits("n"),
+        Limit.concurrent("n", 3),
     ],
-    ids=["measures", "shadow", "private", "alerts", "fine", "zero", "credits"],
+    ids=["measures", "shadow", "private", "alerts", "fine", "zero", "credits", "cap"],
 )
 def test_the_release_says_to_upgrade_only_where_a_new_kind_of_limit_applies(single, old, limit):
     old.set_limits(QUOTA)
@@ -389,3 +390,14 @@ def test_recorded_refusals_and_resources_do_not_trouble_the_release(single, old)
     aggregate(old, single)
     assert old.usage() == [24]
     assert old.admitted(1) == 0
+
+
+def test_the_release_cannot_pass_a_pause_and_shares_a_bucket_with_stored_leases(single, old):
+    old.set_limits(QUOTA)
+    single.limiter.acquire("e", "r", {"n": 20}, lease_id="job")
+    assert old.admitted(9) == 4
+    single.new_limiter().lease("e", "job").settle({"n": 10})
+    assert old.admitted(5) == 5
+    single.limiter.pause("e", "r", 60)
+    with pytest.raises(Raised, match="upgrade shardgate"):
+        old.admitted(1)

@@ -89,6 +89,13 @@ def run_limiters(world):
     limiter.acquire("key", "llm", {"rpm": 1}, also={"search": {"rpm": 1}}).release()
     with suppress(RateLimitExceeded):
         limiter.acquire("key", "llm", {"tokens": 5000})
+    cap = [Limit.concurrent("streams", 1)]
+    for lease_id in ("first", "refused"):
+        with suppress(RateLimitExceeded):
+            limiter.acquire("key", "llm", {"streams": 1}, limits=cap, lease_id=lease_id)
+    limiter.lease("key", "first").release()
+    limiter.charge("key", "llm", {"rpm": 1})
+    limiter.pause("upstream", "llm", 1)
     limiter.peek("key", "llm")
     limiter.close()  # Records the refusal.
     with world.new_limiter(
@@ -192,7 +199,7 @@ def test_each_role_may_make_every_call_that_its_code_makes(stacks, made):
     # The work above is wide enough to matter. Deleting an orphaned shard is too rare to stage.
     actions = {role: {request.action for request in requests} for role, requests in made.items()}
     ordinary = {"GetItem", "BatchGetItem", "PutItem", "UpdateItem"}
-    assert actions["acquire"] == actions["aggregator"] == ordinary
+    assert (actions["acquire"], actions["aggregator"]) == (ordinary | {"DeleteItem"}, ordinary)
     for role, kind in [("acquire", Kind.REFUSALS), ("aggregator", Kind.ALERT)]:
         used = [key for request in made[role] for key in request.leading_keys]
         assert any(key.startswith(keys.prefix(NAMESPACE, kind)) for key in used)

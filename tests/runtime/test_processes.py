@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import sys
 import threading
+import time
 import warnings
 
 import pytest
@@ -225,3 +226,29 @@ def test_a_process_that_thaws_spends_no_stale_block(w):
     w.clock.advance(3600)  # a frozen process's timers and monotonic clock stand still
     limiter.acquire("e", "r", ONE)
     assert routes[-1] != "prepaid"
+
+
+def test_a_real_process_renews_its_slot_which_lapses_once_it_is_killed(w):
+    """By the real clock, so this waits for what must happen and never for what must not."""
+    w.admin.set_limits([Limit.concurrent("streams", 1, hold_seconds=1)])
+    limiter = RateLimiter(w.table, **w.options(clock=time.time))
+
+    def hold():
+        with limiter.acquire("e", "r", {"streams": 1}):
+            threading.Event().wait(60)
+
+    holder = multiprocessing.get_context("fork").Process(target=hold, daemon=True)
+    holder.start()
+    wait_until(lambda: sum("/SLOTS#" in call.key for call in w.wire.calls) >= 3)
+    holder.kill()
+    with limiter, limiter.acquire("e", "r", {"streams": 1}, wait=30) as lease:
+        assert lease.has_slots
+
+
+def test_a_forked_child_does_not_free_its_parent_s_slot(w):
+    w.admin.set_limits([Limit.concurrent("streams", 1)])
+    lease = w.limiter.acquire("e", "r", {"streams": 1})
+    in_child(lease.finish)
+    assert w.balance("streams") == 0
+    lease.finish()
+    assert w.balance("streams") == 1
