@@ -1,6 +1,8 @@
 """Rate limiting for any ASGI app. Bodies pass through untouched, so streaming works."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any, Final, Unpack
 
 from ._client.async_limiter import AsyncRateLimiter
@@ -11,7 +13,7 @@ from ._http.problems import REFUSALS, Problem, problem_for
 
 __all__ = ["RateLimitMiddleware", "api_key", "hash_key"]
 
-_BODIES: Final = ("http.response.body", "http.response.pathsend")
+_LAST_WORDS: Final = ("http.response.body", "http.response.pathsend", "websocket.close")
 _HANG_UPS: Final = ("http.disconnect", "websocket.disconnect")
 
 _Message = MutableMapping[str, Any]
@@ -46,22 +48,43 @@ class RateLimitMiddleware:
                 added = gate.headers_to_add(lease, (name.decode("latin-1") for name, _ in headers))
                 message = {**message, "headers": headers + _encode(added)}
             await send(message)
-            if message["type"] in _BODIES and not message.get("more_body"):
+            if message["type"] in _LAST_WORDS and not message.get("more_body"):
                 await end(lease)  # the app may go on to work that the client does not wait for
-
-        async def receive_until_hang_up() -> _Message:
-            message = await receive()
-            if message["type"] in _HANG_UPS:
-                await end(lease)
-            return message
 
         # Not a copy: middleware further out reads the route that the app notes in the scope.
         scope[LEASE_KEY] = lease
+        if not lease.has_slots:
+            return await self.app(scope, receive, send_with_headers)
+        listener = _Listener(receive, partial(end, lease))
         try:
-            receiving = receive_until_hang_up if lease.has_slots else receive
-            return await self.app(scope, receiving, send_with_headers)
+            return await self.app(scope, listener.receive, send_with_headers)
         finally:
+            listener.stop()
             await end(lease)
+
+
+class _Listener:
+    """Reads a message ahead of the app, and so hears a hang-up that the app would not."""
+
+    def __init__(self, receive: _Receive, on_hang_up: Callable[[], Awaitable[None]]) -> None:
+        self._messages: asyncio.Queue[_Message | Exception] = asyncio.Queue(1)
+        self.stop = asyncio.ensure_future(self._listen(receive, on_hang_up)).cancel
+
+    async def receive(self) -> _Message:
+        if isinstance(message := await self._messages.get(), Exception):
+            raise message
+        return message
+
+    async def _listen(self, receive: _Receive, on_hang_up: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                message = await receive()
+            except Exception as error:
+                await self._messages.put(error)
+                continue
+            if message["type"] in _HANG_UPS:
+                await on_hang_up()
+            await self._messages.put(message)
 
 
 async def _refuse(scope: _Message, send: _Send, problem: Problem) -> None:

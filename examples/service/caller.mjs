@@ -20,7 +20,12 @@ async function post(route, body) {
 
 async function metered(entityId, estimate, work) {
   const lease = { entity_id: entityId, lease_id: randomUUID() };
-  await post("acquire", { ...lease, resource: "llm", consume: { tokens: estimate, streams: 1 } });
+  const consume = { tokens: estimate, streams: 1 };
+  const admitted = await post("acquire", { ...lease, resource: "llm", consume });
+  if (admitted.degraded) { // by --on-unavailable, so there may be no lease to settle
+    await work();
+    return admitted;
+  }
   const renewal = setInterval(() => post("renew", lease).catch(console.error), RENEW_MS);
   try {
     return await post("settle", { ...lease, amounts: { tokens: await work() } });
@@ -33,7 +38,7 @@ async function metered(entityId, estimate, work) {
 const [entityId, prompt] = process.argv.slice(2);
 try {
   const { limits } = await metered(entityId, 500, async () => prompt.split(" ").length);
-  console.log(`${limits.tokens.available} tokens left`);
+  console.log(`${limits.tokens?.available ?? "unknown"} tokens left`);
 } catch (error) {
   console.error(error.message);
   process.exitCode = 1;

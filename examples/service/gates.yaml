@@ -1,4 +1,5 @@
 # shardgate serve --gates gates.yaml
+# A made-up key gets a bucket of its own, so the app must still reject the keys that it does not know.
 gates:
   api: &api
     resource: api

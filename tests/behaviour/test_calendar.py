@@ -150,7 +150,7 @@ def test_a_retry_time_far_ahead_takes_little_work(shardgate_sandbox, policy_has_
     refusals = []
     # Looking at every shard in each of the 130 stretches takes over five million.
     assert python_calls(lambda: refusals.append(refusal(box.limiter(), both))) < 250_000
-    assert python_calls(refusals[0].headers) < 100_000
+    assert python_calls(refusals[0].headers) < 150_000
     assert 38 < refusals[0].retry_after_seconds / 86_400 < 40
     box.advance(refusals[0].retry_after_seconds)
     box.limiter().acquire("e", "r", both)

@@ -154,3 +154,11 @@ def test_one_that_is_known_holds_in_an_outage_and_over_prepaid_tokens(shardgate_
 def test_its_length_is_checked(w, seconds):
     with pytest.raises(ValueError, match="seconds must be between 0 and 86400"):
         w.limiter.pause("e", "r", seconds)
+
+
+def test_it_does_not_refill_a_bucket_whose_callers_override_a_looser_limit(w):
+    limits = [Limit.per_hour("n", 10)]
+    assert w.admitted(10, ONE, limits=limits) == 10
+    w.limiter.pause("e", "r", 1)
+    w.clock.advance(2)
+    assert w.admitted(10, ONE, limits=limits) == 0

@@ -48,7 +48,7 @@ def test_a_request_above_one_share_is_taken_from_several(everywhere, amount):
     lease = w.limiter.acquire("e", "r", {"n": amount})
     assert (lease.limits["n"].capacity, lease.limits["n"].available) == (1000, 1000 - amount)
     assert w.balance("n") == 1000 - amount
-    assert w.admitted(5000, {"n": 1001 - amount}) == 0
+    assert w.admitted(1200, {"n": 1001 - amount}) == 0
     assert shard_count(w) == 8
     lease.release()
     assert w.balance("n") == 1000

@@ -351,3 +351,43 @@ def test_a_finish_that_fails_raises_and_the_slot_lapses(w):
     with pytest.raises(RateLimiterUnavailable):
         lease.finish()
     assert not lease.has_slots
+
+
+def test_a_request_that_starts_again_under_a_newer_policy_takes_one_slot(w):
+    w.limiter.acquire("e", "r", BOTH).finish()
+    w.admin.set_limits([CAP, QUOTA, Limit.per_minute("more", 500, measures="n")])
+    w.new_limiter().acquire("e", "r", {"n": 1})
+    with w.limiter.acquire("e", "r", {"streams": 2, "n": 1}):
+        assert w.balance("more") == 498
+    assert free_slots(w.admin) == 2
+
+
+def test_a_waiter_for_a_slot_holds_up_no_line_for_tokens_and_sees_no_sibling_s_limits(box):
+    admin, limiter = box.admin(), box.async_limiter()
+    admin.set_limits([Limit.per_second("n", 10), Limit.concurrent("streams", 1)], "org")
+    admin.create_entity("org")
+    for key in "ab":
+        admin.create_entity(key, "org", cascade=True)
+
+    async def outcomes():
+        await limiter.acquire("org", "r", {"n": 10})
+        asked = [("a", BOTH, 30), ("a", BOTH, 30), ("b", {"n": 1}, 10), ("b", SLOT | {"n": 1}, 10)]
+        calls = (limiter.acquire(key, "r", amounts, wait=wait) for key, amounts, wait in asked)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    *_, for_tokens, for_a_slot = asyncio.run(outcomes())
+    assert for_tokens.consumed == {"n": 1}
+    assert [(each.entity_id, each.name) for each in for_a_slot.statuses] == [("org", "streams")]
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_a_slot_from_an_outage_is_held_until_it_is_finished_and_not_by_a_refusal(box, mode):
+    limiter = box.limiter(on_unavailable=mode)
+    limiter.peek("e", "r")
+    with box.outage():
+        limiter.acquire("e", "r", {"n": 1})
+        kept = mode == "allow" or refusal(limiter, BOTH)
+        lease = limiter.acquire("e", "r", SLOT)
+        assert kept and lease.renew()
+        lease.finish()
+        assert not lease.renew()

@@ -175,11 +175,12 @@ def test_a_lost_reply_is_told_apart_from_others_changes_or_else_is_an_error(w):
 
 
 def test_after_a_crash_before_it_is_stored_a_repeat_waits_and_is_then_charged(w):
-    w.wire.on(is_storing, error("AccessDeniedException"))
+    w.wire.on(is_lease, lambda call: call.forward())
+    w.wire.on(is_lease, error("AccessDeniedException"), times=2)
     with pytest.raises(ConfigurationError):
         take(w.limiter)
-    with pytest.raises(RateLimiterUnavailable):
-        take(w.new_limiter(timeout=0.3))
+    with pytest.raises(RateLimiterUnavailable, match="still being decided"):
+        take(w.new_limiter(timeout=1, on_unavailable="allow"))
     w.clock.advance(60)
     take(w.new_limiter()).release()
     assert charged(w) == (40, 40)
@@ -202,7 +203,7 @@ def test_a_crash_while_a_debit_is_unrecorded_repeats_it_and_never_drops_it(w):
     with pytest.raises(ConfigurationError):
         lease.settle({"n": 50})
     with pytest.raises(RateLimiterUnavailable):
-        find(w, timeout=0.3).settle({"n": 50})
+        find(w, timeout=1, on_unavailable="allow").settle({"n": 50})
     w.clock.advance(40)
     find(w).settle({"n": 50})
     assert charged(w) == (60, 60)
@@ -270,7 +271,7 @@ def test_its_slot_is_renewed_by_whoever_has_it_open_and_freed_by_anyone(shardgat
     gc.collect()
     box.advance(55)
     with box.limiter().lease("e", "job") as lease:
-        box.advance(600)
+        box.advance(130)
         refusal(box.limiter(), slot)
         with pytest.raises(ValueError, match="finish"):
             lease.settle({"streams": 0})
@@ -339,9 +340,7 @@ def test_an_id_stays_text(w):
         assert w.limiter.lease(entity, lease_id).consumed == {"n": amount}
 
 
-def test_the_slot_of_one_that_could_not_be_stored_lapses_though_its_error_is_kept(
-    shardgate_sandbox, monkeypatch
-):
+def test_one_that_surely_was_not_stored_gives_its_slot_back(shardgate_sandbox, monkeypatch):
     box, perform = shardgate_sandbox, shardgate_sandbox._perform
     box.admin().set_limits([Limit.concurrent("streams", 1)])
 
@@ -352,5 +351,27 @@ def test_the_slot_of_one_that_could_not_be_stored_lapses_though_its_error_is_kep
     monkeypatch.setattr(box, "_perform", all_but_storing)
     with pytest.raises(RateLimiterUnavailable) as kept:
         box.limiter().acquire("e", "r", {"streams": 1}, **JOB)
-    box.advance(60)
+    box.advance(1)
     assert box.limiter().acquire("e", "r", {"streams": 1}) and kept
+
+
+def test_refund_on_error_keeps_what_another_process_has_reported(w):
+    with pytest.raises(TimeoutError), take(w.limiter, refund_on_error=True):
+        find(w).settle({"n": 15})
+        raise TimeoutError
+    assert charged(w) == (15, 15)
+
+
+def test_adjustments_in_one_process_do_not_race_each_other(w):
+    lease = take(w.limiter)
+    w.wire.take_calls()
+    in_threads(lambda _: lease.adjust({"n": 1}), range(20))
+    assert len(w.wire.take_calls()) == 20 * 4
+    assert charged(w) == (60, 60)
+
+
+def test_a_limit_that_was_added_meanwhile_is_charged_what_is_added(w):
+    take(w.limiter)
+    w.admin.set_limits([QUOTA, Limit.quota("more", 50, reset="day", measures="n")])
+    find(w).settle({"n": 70})
+    assert (w.balance("more"), charged(w)) == (20, (70, 70))

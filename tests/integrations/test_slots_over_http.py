@@ -1,6 +1,7 @@
 """A slot is held until the last byte, and freed however the request ends."""
 
 import asyncio
+import socket
 import threading
 from contextlib import suppress
 
@@ -54,6 +55,10 @@ def served(request, w):
     async def early():
         raise ValueError
 
+    @app.get("/slow")
+    async def slow():
+        await asyncio.to_thread(may_end.wait, 30)
+
     @app.get("/background")
     async def background(tasks: BackgroundTasks):
         tasks.add_task(may_end.wait, 30)
@@ -84,6 +89,30 @@ def test_an_early_error_frees_it_and_so_does_a_reply_that_work_follows(served, w
     if served.kind != "dependency":  # which FastAPI ends after its background tasks
         assert served.get("/background", headers={"Connection": "close"}).status_code == 200
         wait_until(lambda: is_free(w))
+
+
+@pytest.mark.parametrize("served", ["middleware"], indirect=True)
+def test_a_hang_up_frees_it_though_the_app_never_listens(served, w):
+    with socket.create_connection(("127.0.0.1", served.base_url.port)) as client:
+        client.sendall(b"GET /slow HTTP/1.1\r\nHost: x\r\n\r\n")
+        wait_until(lambda: not is_free(w))
+    wait_until(lambda: is_free(w), seconds=20)
+
+
+def test_a_websocket_s_slot_is_freed_when_the_app_closes_it(w):
+    seen = []
+
+    async def app(scope, receive, send):
+        seen.extend([await receive(), is_free(w)])
+        await send({"type": "websocket.close"})
+        seen.append(is_free(w))
+
+    async def connect():
+        return {"type": "websocket.connect"}
+
+    middleware = asgi.RateLimitMiddleware(app, w.limiter, **OPTIONS)
+    asyncio.run(middleware({"type": "websocket"}, connect, lambda message: asyncio.sleep(0)))
+    assert seen == [{"type": "websocket.connect"}, False, True]
 
 
 def test_a_request_cancelled_while_a_thread_acquires_frees_it(w):

@@ -32,7 +32,7 @@ def test_a_tier_is_merged_under_an_entitys_own_limits(read):
     assert levels[Scope("acme")] == [Limit.per_minute("rpm", 1000)]
     assert levels[Scope("acme", "llm")] == [Limit.quota("tokens", 20_000_000, reset="month")]
     assert levels[Scope("acme", "*")] == [
-        Limit.quota("spend", 500, reset="month:15", tz="Europe/Paris")
+        Limit.quota("spend", 500, reset="month:15", tz="Europe/Paris", alert_at=[0.8, 1])
     ]
     assert levels[Scope(None, "search")] == [Limit.per_minute("rpm", 600, burst=1000)]
     assert entities == {"acme": (None, None), "key-1": ("acme", True)}

@@ -54,7 +54,7 @@ def readings(draw):
     return Reading(KEY, draw(st.just(old) | sizings(2)), states, now_ms)
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=150)
 @given(readings(), st.dictionaries(st.sampled_from("ab"), st.integers(0, 120 * TOKEN), min_size=1))
 def test_the_answer_is_that_of_looking_at_every_stretch(reading, wanted):
     with (

@@ -137,12 +137,13 @@ def test_metrics_have_no_label_that_a_caller_chose(call):
 
     def traffic(name):
         call("/v1/acquire", entity_id=name, resource=name, consume={"n": 1})
-        call(f"/v1/check/{name}", "GET"), call(f"/{name}", "GET")
+        call(f"/v1/check/{name}", "PUT"), call(f"/{name}", "GET")
         return series()
 
     series()
     first, second = traffic("first"), traffic("second")
     assert first.keys() == second.keys()
+    assert 'shardgate_response_seconds_count{route="/v1/check/{gate}",status="404"}' in second
     assert second['shardgate_decisions_total{decision="admitted",degraded="false"}'] == "2.0"
     assert second['shardgate_response_seconds_count{route="/v1/acquire",status="200"}'] == "2.0"
 

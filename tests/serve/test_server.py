@@ -82,6 +82,20 @@ def test_a_waiter_that_hangs_up_gives_up_its_place(w):
     assert response.json()["limits"]["n"]["balance"] == 10_000 - 7
 
 
+def test_an_offer_to_upgrade_endless_headers_and_half_a_body_are_no_fault_of_the_server(w):
+    def send(client, data):
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as caller:
+            caller.sendall(b"POST /v1/peek HTTP/1.1\r\nHost: x\r\n" + data)
+            return caller.recv(12) if data.startswith(b"X") else None
+
+    with serving(w) as client:
+        upgrade = {"Connection": "Upgrade", "Upgrade": "h2c"}
+        assert client.post("/v1/peek", json=WHO, headers=upgrade).status_code == 200
+        assert send(client, b"X: " + b"x" * 70_000) == b"HTTP/1.1 400"
+        send(client, b"Content-Type: application/json\r\nContent-Length: 9\r\n\r\n{")
+        wait_until(lambda: 'route="/v1/peek",status="400"' in client.get("/metrics").text)
+
+
 @pytest.mark.parametrize(
     ("options", "code", "words"),
     [

@@ -145,12 +145,16 @@ def _await_refund(account: Account, deadline: float) -> Flow[Exception | None]:
 
 def _charge(context: Context, account: Account, amounts: Amounts, deadline: float) -> Flow[None]:
     charge = Charge(amounts, account.link.meter, deadline)
+    ours, in_force = charge.meter.measures, account.link.spec.policy.measures
+    if ours is not in_force and in_force.has_more_limits_on(ours, amounts):  # of a stored lease
+        return (yield from _charge_as_measured_now(context, account, charge))
     result = yield from context.buckets.withdraw(account.link.spec, charge)
     account.receipts = [*account.receipts, *result.receipts]
     if isinstance(result.failure, MeasuresChanged):
         yield from _charge_as_measured_now(context, account, charge)
     elif isinstance(result.failure, Exception):
         raise result.failure
+    return None
 
 
 def _charge_as_measured_now(context: Context, account: Account, charge: Charge) -> Flow[None]:

@@ -40,7 +40,7 @@ def admit(context: Context, request: Request) -> Flow[Ledger]:
     try:
         attempt = yield from _try(context, request)
         while isinstance(attempt.failure, MeasuresChanged):
-            yield from undo_all(attempt.results, request.deadline)
+            yield from _undo(context, attempt, request.deadline)
             attempt = yield from _try(context, request)
     except RateLimiterUnavailable as error:
         attempt = _Attempt(error)
@@ -78,13 +78,17 @@ def _after_failure(
                 return ledger
         except Exception as error:
             failure = error
-    undoing = [undo_all(results, request.deadline)]
-    undoing += [context.slots.give_up(holdings, request.deadline)] if holdings else []
-    yield from run_all(undoing)
+    yield from _undo(context, attempt, request.deadline)
     if isinstance(failure, Exception):
         return failure
     refusals = {c: r.failure for c, r in results.items() if isinstance(r.failure, Refusal)}
     return refused(claims, refusals, now_ms)
+
+
+def _undo(context: Context, attempt: _Attempt, deadline: float) -> Flow[None]:
+    flows = [undo_all(attempt.results, deadline)]
+    flows += [context.slots.give_up(attempt.holdings, deadline)] if attempt.holdings else []
+    yield from run_all(flows)
 
 
 def _try(context: Context, request: Request) -> Flow[_Attempt]:

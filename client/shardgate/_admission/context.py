@@ -1,6 +1,6 @@
 """The parts of a limiter that live as long as its process."""
 
-from shardgate_core.effects import Flow
+from shardgate_core.effects import Flow, Signal
 from shardgate_core.table import Environment, Table
 
 from .._bucket.buckets import Buckets
@@ -28,6 +28,7 @@ class Context:
         self.early_debits = EarlyDebits(env, settings, self.policies, self.loader, self.buckets)
         self.prepay = Prepay(env, settings, self.buckets)
         self.slots = Slots(env, settings)
+        self.latest_adjustments: dict[str, Signal[None]] = {}  # under way, by stored lease
         self.refusals = RefusalLog(env, settings, self.breaker)
         self.fallback = Fallback(
             env, settings, self.breaker, self.policies, self.buckets, self.slots

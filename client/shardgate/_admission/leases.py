@@ -27,12 +27,18 @@ def adjust(
     return (yield from adjustment.hold(context, ledger, edit(ledger.demand)))
 
 
-def release(context: Context, ledger: Ledger) -> Flow[None]:
-    if ledger.stored is None:
-        return (yield from adjustment.release(context, ledger))
-    giving_back = adjusting.hold(context, ledger, adjustment.nothing_of)
-    yield from run_all([giving_back, adjustment.finish(context, ledger)])
-    return None
+def release(context: Context, ledger: Ledger, *, unless_reported: bool = False) -> Flow[None]:
+    """Only its record knows whether another process has reported a stored lease's usage."""
+
+    def edit(demand: Demand) -> Demand:
+        return demand if unless_reported and ledger.is_reported else adjustment.nothing_of(demand)
+
+    if ledger.stored:
+        yield from run_all(
+            [adjusting.hold(context, ledger, edit), adjustment.finish(context, ledger)]
+        )
+    else:
+        yield from adjustment.release(context, ledger)
 
 
 def renew(context: Context, ledger: Ledger) -> Flow[bool]:
@@ -42,7 +48,10 @@ def renew(context: Context, ledger: Ledger) -> Flow[bool]:
 def end(context: Context, ledger: Ledger, *, refund: bool) -> Flow[None]:
     """With nobody to tell of a failure. The charge then stands, and the slots lapse."""
     with suppress(ShardgateError):
-        yield from (release if refund else adjustment.finish)(context, ledger)
+        if refund:
+            yield from release(context, ledger, unless_reported=True)
+        else:
+            yield from adjustment.finish(context, ledger)
 
 
 def _adjusted(

@@ -4,11 +4,13 @@ Nothing says when a slot will be freed, so the head of each line asks again and 
 when this process frees one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
 
 from shardgate_core.effects import Flow
 
+from .._slots.holding import Holding
 from .._slots.items import SlotKey
 from .admission import admit
 from .context import Context
@@ -22,12 +24,12 @@ _LONGEST_POLL_SECONDS: Final = 0.5
 
 @dataclass(eq=False, slots=True)
 class _Line:
-    refusal: NoSlot  # the latest
+    refused: Holding  # the latest
     requests: dict[int, Request] = field(default_factory=dict)  # by `id`, in order
 
     @property
     def key(self) -> SlotKey:
-        return self.refusal.refused.key
+        return self.refused.key
 
     @property
     def head(self) -> Request:
@@ -40,21 +42,24 @@ class SlotLines:
         self._lines: dict[SlotKey, _Line] = {}
         context.slots.lanes.on_freed = self._nudge_head
 
-    def admit(self, request: Request) -> Flow[Ledger]:
+    def admit(self, request: Request, on_waiting: Callable[[], None]) -> Flow[Ledger]:
+        """`on_waiting` takes it out of any line for tokens, which it must not hold up."""
         env, poll_seconds = self._context.env, _FIRST_POLL_SECONDS
         line = self._join_existing_line(request)
         try:
             while True:
                 if line and line.head is not request:
+                    on_waiting()
                     yield from request.sleep_until(request.waits_until)
                     if line.head is not request:
-                        raise line.refusal.public()
+                        raise NoSlot(line.refused, [line.refused]).public()
                 try:
                     return (yield from admit(self._context, request))
                 except NoSlot as refusal:
                     if env.monotonic() >= request.waits_until:
                         raise
-                    line = self._join(request, refusal, line)
+                    line = self._join(request, refusal.refused, line)
+                on_waiting()
                 if line.head is request:
                     seconds = env.rng.uniform(poll_seconds / 2, poll_seconds)
                     poll_seconds = min(2 * poll_seconds, _LONGEST_POLL_SECONDS)
@@ -73,12 +78,12 @@ class SlotLines:
                 return line
         return None
 
-    def _join(self, request: Request, refusal: NoSlot, earlier: _Line | None) -> _Line:
-        line = self._lines.setdefault(refusal.refused.key, _Line(refusal))
+    def _join(self, request: Request, refused: Holding, earlier: _Line | None) -> _Line:
+        line = self._lines.setdefault(refused.key, _Line(refused))
         if line is not earlier:
             self._leave(request, earlier)
             line.requests[id(request)] = request
-        line.refusal = refusal
+        line.refused = refused
         return line
 
     def _leave(self, request: Request, line: _Line | None) -> None:

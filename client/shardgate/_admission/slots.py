@@ -79,12 +79,16 @@ class Slots:
             room = math.inf if is_outage else holding.cap - self.lanes.last_in_use(holding.key)
             if settings.on_unavailable == "local":
                 room = min(room, max(1, round(holding.cap * settings.local_fraction)))
+            holding.is_metered, holding.is_open = False, True
             if room < math.inf:
                 self._unmetered.take(holding, int(room))
         for refusal in _refusals(holdings):
-            for holding in wanted:
-                holding.is_open = False
+            self.undo_unmetered(holdings)
             raise refusal
+
+    def undo_unmetered(self, holdings: Sequence[Holding]) -> None:
+        for holding in holdings:
+            holding.is_open &= holding.is_metered
 
     def adopt(self, holdings: Sequence[Holding]) -> Flow[None]:
         """Those of a stored lease, which another process may have taken."""
@@ -97,7 +101,7 @@ class Slots:
         table, wanted = Table(self._env, deadline), [x for x in holdings if not x.is_refused]
         metered = [each for each in wanted if each.is_open and each.is_metered]
         yield from run_all([self._renewal.renew(table, [each]) for each in metered])
-        return all(each.is_open or not each.is_metered for each in wanted)
+        return all(each.is_open for each in wanted)
 
     def free(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
         """Each is freed once. One that cannot be is no longer renewed, so it lapses."""

@@ -8,6 +8,7 @@ import itertools
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from shardgate_core.arithmetic import accrual_ms
 from shardgate_core.effects import Flow
@@ -107,7 +108,9 @@ class WaitingRoom:
             while True:
                 yield from self._await_head(waiter)
                 try:
-                    return (yield from self._slot_lines.admit(request))
+                    return (
+                        yield from self._slot_lines.admit(request, partial(self._leave, waiter))
+                    )
                 except Refused as refused:
                     if not self._can_wait_until(request, refused.refusal.admits_at_ms):
                         raise

@@ -62,7 +62,7 @@ class RateLimitExceeded(Denied):
             _shortage(status) for status in self.statuses if status.exceeded and status.can_refuse
         ]
         if (cause := self._cause) and cause.limit_name == PAUSE:
-            short.append(f"{cause.resource!r} is paused for {cause.entity_id!r}")
+            short = [f"{cause.resource!r} is paused for {cause.entity_id!r}"]
         reasons = "; ".join(short) or "the tokens in stock are spoken for"
         return f"rate limit exceeded: {reasons}; retry in {self.retry_after_seconds:g} s"
 

@@ -5,6 +5,7 @@ from typing import Final
 
 from fastapi import Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from .. import ConfigurationError, LeaseConflict, UnknownLease
 from .._http.problems import REFUSALS, Problem, plain_problem, problem_for
@@ -18,6 +19,7 @@ _STATUSES: Final[dict[type[Exception], int]] = {
     LeaseConflict: 409,
     UndefinedLimit: 400,
     ValueError: 400,
+    ClientDisconnect: 400,
 }
 HANDLED: Final = (*REFUSALS, *_STATUSES, ConfigurationError, HTTPException)
 _MOST_DETAIL_CHARACTERS: Final = 1000

@@ -43,6 +43,7 @@ def create_app(
         redirect_slashes=False,
     )
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", operation_id="healthz", openapi_extra={"security": []})
     async def healthz() -> Response:
         """Whether this process answers. It asks nothing of DynamoDB."""
@@ -65,5 +66,8 @@ def create_app(
 
 
 def _describe_token(document: dict[str, Any]) -> None:
-    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    document["security"] = [{"token": []}]
+    document["components"]["securitySchemes"] = {
+        "token": {"type": "http", "scheme": "bearer"},
+        "gateway": {"type": "apiKey", "in": "header", "name": "X-Shardgate-Token"},
+    }
+    document["security"] = [{"token": []}, {"gateway": []}]

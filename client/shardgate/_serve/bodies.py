@@ -78,6 +78,7 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str
+    violated_policies: list[str] = Field([], alias="violated-policies")
 
 
 _BALANCE_FIELDS: Final = tuple(Balance.model_fields)

@@ -5,6 +5,7 @@ import hmac
 import time
 from typing import Final
 
+from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -12,6 +13,7 @@ from .._http.problems import plain_problem
 from .answers import respond
 from .backlog import Backlog
 from .metrics import Metrics
+from .routes import CHECK_PATH
 
 MOST_BODY_BYTES: Final = 64 * 1024
 # For a gateway whose clients' keys are in Authorization.
@@ -20,13 +22,15 @@ _UNAUTHORIZED: Final = plain_problem(
     401, "Send SHARDGATE_SERVE_TOKEN as a bearer token.", {"WWW-Authenticate": "Bearer"}
 )
 _OVERLOADED: Final = plain_problem(503, "Rate limits cannot be checked at the moment.")
+_CHECKS: Final = CHECK_PATH.removesuffix("{gate}")
 # The others finish work that has begun.
-_SHED_PATHS: Final = ("/v1/acquire", "/v1/check/")
+_SHED_PATHS: Final = ("/v1/acquire", _CHECKS)
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str | None, metrics: Metrics, backlog: Backlog) -> None:
+    def __init__(self, app: FastAPI, token: str | None, metrics: Metrics, backlog: Backlog) -> None:
         self._app = app
+        self._paths = {*app.openapi()["paths"], app.openapi_url}
         self._digest = None if token is None else _digest(token.encode())
         self._metrics = metrics
         self._backlog = backlog
@@ -53,8 +57,12 @@ class Guard:
         try:
             return await app(scope, receive_within_limit, send_noting_status)
         finally:
-            route = getattr(scope.get("route"), "path", "other")
+            route = self._route_of(scope["path"])
             self._metrics.responses.labels(route, status).observe(time.monotonic() - started)
+
+    def _route_of(self, path: str) -> str:
+        path = CHECK_PATH if path.startswith(_CHECKS) else path
+        return path if path in self._paths else "other"
 
     def _choose(self, scope: Scope) -> ASGIApp:
         if scope["path"] != "/healthz" and not self._take_token(scope):

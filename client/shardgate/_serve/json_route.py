@@ -4,13 +4,16 @@ FastAPI still describes it, but its general way of finding arguments costs as mu
 In a flood that would leave no time for the requests that can be served.
 """
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from inspect import signature
-from typing import Any
+from typing import Any, Final
 
-from fastapi import Request, Response
+from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import ValidationError
+
+_BODY_SECONDS: Final = 10
 
 
 class JsonRoute(APIRoute):
@@ -25,7 +28,10 @@ class JsonRoute(APIRoute):
             if not request.headers.get("content-type", "").lower().startswith("application/json"):
                 raise ValueError("send the body as Content-Type: application/json")
             try:
-                body = model.model_validate_json(await request.body())
+                async with asyncio.timeout(_BODY_SECONDS):
+                    body = model.model_validate_json(await request.body())
+            except TimeoutError:
+                raise HTTPException(408, f"The body took over {_BODY_SECONDS} s.") from None
             except ValidationError as error:
                 raise ValueError(_first_fault(error)) from None
             response: Response = await (

@@ -20,7 +20,7 @@ from .json_route import JsonRoute
 from .metrics import Metrics
 
 MOST_WAITING_CALLERS: Final = 1000
-_CHECK_PATH: Final = "/v1/check/{gate}"
+CHECK_PATH: Final = "/v1/check/{gate}"
 
 
 class Routes:
@@ -42,10 +42,11 @@ class Routes:
         metrics.waiting.set_function(lambda: self._waiting_callers)
 
     def add_to(self, app: FastAPI) -> None:
-        answers: dict[Any, Any] = {
-            "4XX": {"model": bodies.Problem},
-            "5XX": {"model": bodies.Problem},
+        problem = {
+            "description": "A refusal or a fault. A 429 has Retry-After and the RateLimit headers.",
+            "content": {"application/problem+json": {"schema": bodies.Problem.model_json_schema()}},
         }
+        answers: dict[Any, Any] = {"4XX": problem, "5XX": problem}
         for endpoint, model in [
             *((each, Leased) for each in (self.acquire, self.settle, self.release, self.finish)),
             (self.renew, Renewed),
@@ -62,8 +63,10 @@ class Routes:
                 operation_id=name,
                 route_class_override=JsonRoute,
             )
-        app.get(_CHECK_PATH, responses=answers, operation_id="check")(self.check)
-        any_method = Route(_CHECK_PATH, self._check, include_in_schema=False)
+        app.get(CHECK_PATH, responses=answers, operation_id="check", response_class=Response)(
+            self.check
+        )
+        any_method = Route(CHECK_PATH, self._check, include_in_schema=False)
         any_method.methods = None
         app.router.routes.append(any_method)
 

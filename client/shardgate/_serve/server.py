@@ -50,12 +50,14 @@ def url_of(listener: socket.socket) -> str:
 def run(app: ASGIApp, listener: socket.socket, timeout_seconds: float) -> None:
     """Until SIGTERM or Ctrl-C, and then until the requests in progress have their answers."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # any caller can cause its warnings
     config = uvicorn.Config(
         app,
         log_config=None,
         access_log=False,
         lifespan="on",
         ws="none",
+        http="h11",  # httptools bounds no header, and drops the body of a request to upgrade
         loop="asyncio",  # uvloop accepts one connection a turn, so a flood would queue unseen
         proxy_headers=False,  # each gate says which proxies it trusts
         server_header=False,

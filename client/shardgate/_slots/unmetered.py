@@ -21,7 +21,7 @@ class UnmeteredSlots:
         return _count(holdings.get()) if holdings else 0
 
     def take(self, holding: Holding, room: int) -> None:
-        """Afterwards the holding is open, or refused."""
+        """The holding is open as it comes, so that rivals count it, and is closed if refused."""
 
         def change(holdings: _Holdings) -> _Holdings:
             alive = tuple(ref for ref in holdings if (each := ref()) and each.is_wanted)
@@ -29,7 +29,6 @@ class UnmeteredSlots:
             return (*alive, own) if fits else alive
 
         own = weakref.ref(holding)
-        holding.is_metered, holding.is_open = False, True
         _, after = self._by_key.setdefault(holding.key, Atomic(())).update(change)
         holding.is_open = any(ref is own for ref in after)
         holding.is_refused = not holding.is_open

@@ -91,6 +91,7 @@ class Fallback:
             raise refused(claims, paused, now_ms)
         self._slots.take_unmetered(holdings, is_outage=is_outage)
         if refusals := self._take(unpaid, tallies, now_ms):
+            self._slots.undo_unmetered(holdings)
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
                 return None  # too large for this process's fraction, not for the limit
             if any(r.rule.is_credits and not claim.view.last for claim, r in refusals.items()):

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Final
 
-from shardgate_core.effects import Flow, attempt_all, within
+from shardgate_core.effects import Flow, Signal, Wait, attempt_all, within
+from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.table import Table
 
 from ..._bucket.receipts import Receipt, carve, total_of
@@ -18,7 +19,7 @@ from ..._model.errors import UnknownLease
 from ..._model.validation import to_ms
 from ..._policy.chain import Demand
 from ..._policy.measures import spare
-from ..adjustment import failing_open, write_difference
+from ..adjustment import write_difference
 from ..context import Context
 from ..ledger import Account, Ledger
 from . import content, record
@@ -32,9 +33,15 @@ Edit = Callable[[Demand], Demand]
 def hold(context: Context, ledger: Ledger, edit: Edit) -> Flow[None]:
     """Make the lease hold what `edit` makes of its stored demand."""
     adjusting = _Adjusting(context, ledger)
-    with failing_open(context):
+    answers_before = context.breaker.answers
+    try:
         context.breaker.check()
         yield from within(adjusting.run(edit), adjusting.deadline, adjusting.late)
+    except RateLimiterUnavailable:
+        # While the table answers, a repeat will soon succeed, so every caller is told to make one.
+        fails_open = context.settings.on_unavailable != "block"
+        if not (fails_open and context.breaker.is_outage(answers_before)):
+            raise
 
 
 class _Adjusting:
@@ -49,6 +56,19 @@ class _Adjusting:
         self.late = f"no answer in time to adjusting {self._place}: repeat it with settle"
 
     def run(self, edit: Edit) -> Flow[None]:
+        """After this process's earlier ones, as racing them through the table would waste calls."""
+        latest, done = self._context.latest_adjustments, Signal[None]()
+        earlier, latest[self._incarnation] = latest.get(self._incarnation), done
+        try:
+            if earlier:
+                yield Wait(earlier, self.deadline)
+            yield from self._adjust(edit)
+        finally:
+            done.set(None)
+            if latest.get(self._incarnation) is done:
+                del latest[self._incarnation]
+
+    def _adjust(self, edit: Edit) -> Flow[None]:
         context = self._context
         found, differences = yield from self._begin(edit)
         flows = [write_difference(context, each, self.deadline) for each in differences]
@@ -71,10 +91,10 @@ class _Adjusting:
                 yield from table.back_off()
                 found = yield from record.read(table, self._place)
                 continue
+            ledger.is_reported |= stored["is_reported"]
             demand = edit(stored["demand"])
             kept, differences = self._split(stored, demand)
-            is_reported = stored["is_reported"] or ledger.is_reported
-            changes: Content = {"demand": demand, "is_reported": is_reported}
+            changes: Content = {"demand": demand, "is_reported": ledger.is_reported}
             after = found._replace(content=content.with_receipts(stored, kept) | changes)
             if any(any(each.amounts.values()) for each in differences):
                 until_ms = env.now_ms() + _BUSY_TIMEOUTS * to_ms(self._context.settings.timeout)

@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Final
 
 from shardgate_core.effects import Flow, Signal, Spawn, Wait, within
@@ -25,9 +26,13 @@ from ..context import Context
 from ..ledger import Ledger, Stored
 from ..request import CallerLeft, Request
 from . import content, record
-from .record import Place, Record, TooLarge
+from .record import Place, Record
 
 _CLAIM_TIMEOUTS: Final = 3  # admitting and storing take one each
+
+
+class _Undecided(RateLimiterUnavailable):
+    pass
 
 
 def acquire(context: Context, request: Request, admit: Callable[[], Flow[Ledger]]) -> Flow[Ledger]:
@@ -40,6 +45,8 @@ def acquire(context: Context, request: Request, admit: Callable[[], Flow[Ledger]
                 found = yield from _claim(context, table, request, place)
                 if found.content is not None:
                     return (yield from content.recall(context, table, place, found))
+            except _Undecided as error:  # the table answers, so `on_unavailable` has no say
+                raise RateLimiterUnavailable(str(error)) from None
             except RateLimiterUnavailable as error:
                 return (yield from admit_unanswered(context, request, error))
             if ledger := (yield from _Claim(context, table, place, found).fill(request, admit)):
@@ -51,12 +58,11 @@ def acquire(context: Context, request: Request, admit: Callable[[], Flow[Ledger]
 def find(context: Context, place: Place) -> Flow[Ledger]:
     table = Table(context.env, context.buckets.new_deadline())
     context.breaker.check()
-    while (found := (yield from record.read(table, place))) and not found.has_ended(
-        context.env.now_ms()
-    ):
+    found = yield from record.read(table, place)
+    while found and not found.has_ended(context.env.now_ms()):
         if found.content is not None:
             return (yield from content.recall(context, table, place, found))
-        yield from table.back_off()
+        found = yield from _read_again(context, table, place)
     raise UnknownLease(f"there is no {place}: it was never admitted, or it has expired")
 
 
@@ -74,13 +80,23 @@ def _claim(context: Context, table: Table, request: Request, place: Place) -> Fl
             if found and found.incarnation == claim.incarnation:
                 return found
         elif found.content is None:  # even another request may yet be refused
-            yield from table.back_off()
-            found = yield from record.read(table, place)
+            found = yield from _read_again(context, table, place)
         elif found.digest != digest:
             raise LeaseConflict(f"{place} was taken by another request: use a new id")
         else:
             return found
     raise CallerLeft
+
+
+def _read_again(context: Context, table: Table, place: Place) -> Flow[Record | None]:
+    """While another call has the claim."""
+    yield from table.back_off()
+    try:
+        return (yield from record.read(table, place))
+    except RateLimiterUnavailable:
+        if context.breaker.is_outage(context.breaker.answers):
+            raise
+        raise _Undecided(f"an earlier call for {place} is still being decided: repeat it") from None
 
 
 class _Claim:
@@ -140,19 +156,27 @@ class _Claim:
         encoded = content.encode(request.chain_key, ledger)
         after = self._record._replace(content=encoded, until_ms=until_ms, busy_until_ms=0)
         found: Record | None = self._record
+        held = [replace(holding) for holding in ledger.holdings]  # its caller may give up on these
         try:
             while self._is_ours(found):
                 applied, found = yield from record.replace(table, place, found, after)
                 if applied:
                     return _as_stored(ledger, Stored(*place[1:], after.incarnation))
-        except TooLarge:
-            yield from adjustment.release(context, ledger)
-            yield from self._give_up()
+        except ShardgateError:
+            # In the other modes the request is admitted all the same, so its charge stands.
+            is_blocked = context.settings.on_unavailable == "block"
+            if is_blocked and (yield from self._end(found)):
+                yield from adjustment.release(context, replace(ledger, holdings=held))
             raise
         finally:
             self._table.calls += table.calls
         yield from adjustment.release(context, ledger)
         return None
+
+    def _end(self, found: Record | None) -> Flow[bool]:
+        """True if no attempt to store the lease has landed, or now can."""
+        ended = self._record._replace(busy_until_ms=0)
+        return (yield from record.replace(self._new_table(), self._place, found, ended)).applied
 
     def _is_ours(self, found: Record | None) -> bool:
         return found is not None and found.incarnation == self._record.incarnation

@@ -48,10 +48,6 @@ class Replaced(NamedTuple):
     record: Record | None  # as it is now
 
 
-class TooLarge(ConfigurationError):
-    pass
-
-
 def read(table: Table, place: Place) -> Flow[Record | None]:
     items = yield from table.get([place.item_key()])
     return _decode(items[0]) if items else None
@@ -96,7 +92,7 @@ def _only_if(attribute: str, value: str) -> Item:
 def _encode(place: Place, record: Record) -> Item:
     text = json.dumps(record._asdict(), separators=(",", ":"))
     if len(text) > _MOST_BYTES:
-        raise TooLarge(
+        raise ConfigurationError(
             f"{place} would take {len(text):,} bytes, above the limit of {_MOST_BYTES:,}: name "
             "fewer resources in one call"
         )
