@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,8 @@ os.environ.update(
 # For the whole run, so that sandboxes and fixtures of any scope are watched.
 in_process.handle = referee.watched(in_process.handle)
 
+gc.set_threshold(20_000)  # the emulators make many short-lived objects
+
 BACKENDS = {"ministack": in_process.handle, "moto": moto_handle}
 
 
@@ -46,6 +49,12 @@ def pytest_runtest_call():
 
 
 pytest_runtest_teardown = pytest_runtest_call
+
+
+def pytest_runtest_logfinish():
+    """Or each full collection would look through all that earlier tests have left."""
+    gc.collect()
+    gc.freeze()
 
 
 def _world(variant):

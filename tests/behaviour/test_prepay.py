@@ -3,6 +3,7 @@
 import pytest
 
 from shardgate import Limit, RateLimitExceeded, ResourceDisabled
+from shardgate_core.replies import Outcome, Reply
 
 ONE = {"n": 1}
 
@@ -45,6 +46,28 @@ def test_closing_returns_what_is_left(box):
     spend(box, 100)
     box.prepaying.close()
     assert balance(box) == 9900
+
+
+def test_closing_also_returns_a_block_that_arrives_while_another_goes_back(box, monkeypatch):
+    box.prepaying = box.limiter(prepay_seconds=60)
+    spend(box, 100)
+    perform, orders, spent, healed = box._perform, [], 100, {"debit": 1, "refund": 1}
+
+    def throttle(call):
+        kind = "refund" if "bs = " in call.params.get("ConditionExpression", "") else "debit"
+        if box.clock() < started + healed[kind]:
+            orders.append(call)
+            return Reply(Outcome.BUSY, {})
+        return perform(call)
+
+    started = box.clock()
+    monkeypatch.setattr(box, "_perform", throttle)
+    while not orders:
+        spend(box, 1, step=0)
+        spent += 1
+    healed["debit"] = 0
+    box.prepaying.close()
+    assert balance(box) == 10_000 - spent
 
 
 def test_processes_that_prepay_admit_exactly_the_limit(box):

@@ -26,7 +26,8 @@ def test_new_shards_create_no_allowance(everywhere):
 
 
 @pytest.mark.parametrize(("quota", "spent", "count"), [(100, 60, 4), (10, 0, 32)])
-def test_a_sharded_quota_admits_exactly_what_is_left(world, quota, spent, count):
+def test_a_sharded_quota_admits_exactly_what_is_left(racing, quota, spent, count):
+    world = racing
     world.admin.set_limits([Limit.quota("n", quota, reset="month")])
     world.limiter.acquire("e", "r", {"n": spent})
     world.admin.grow_shards("e", "r", count)

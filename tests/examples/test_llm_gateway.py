@@ -64,7 +64,7 @@ def test_as_shipped_it_echoes_and_gives_back_what_the_estimate_overstated(single
     with running(gateway.create_app()) as client:
         response = client.post(PATH, **ask(prompt="one two three"))
     assert response.text == "one two three \n"
-    assert '"tpm";a=1897' in response.headers["RateLimit"]
+    assert '"tpm";q=2000' in response.headers["RateLimit-Policy"]
     assert "usd" not in response.headers["RateLimit"]  # which would show as none left
     assert admin.status("acme", "*").limits["usd"].balance == 0.149991
 

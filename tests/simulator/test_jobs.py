@@ -77,7 +77,7 @@ REMOVALS = {
 
 
 def run(seed):
-    simulate_jobs(seed, jobs=20, fault_rate=0, latency_ms=40, clients=3)
+    simulate_jobs(seed, jobs=20, fault_rate=0, latency_ms=150, timeout_seconds=5, clients=3)
 
 
 run_intact = cache(run)

@@ -148,7 +148,7 @@ class Engine:
         context = self.context
         while context.env.monotonic() < deadline:
             yield from context.prepay.return_all(deadline)
-            if context.buckets.is_idle and context.slots.lanes.is_idle:
+            if context.buckets.is_idle and context.prepay.is_idle and context.slots.lanes.is_idle:
                 return
             yield Sleep(0.005)
 

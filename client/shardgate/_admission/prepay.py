@@ -79,6 +79,10 @@ class Prepay:
         self._stocks: Lru[Link, _Stock] = Lru()
         self._open_blocks: dict[_Block, Signal[None]] = {}
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._open_blocks
+
     def cover_all(
         self, claims: Sequence[TokenClaim], now_ms: int
     ) -> dict[TokenClaim, Result] | None:
