@@ -37,11 +37,6 @@ class Holder(NamedTuple):
 Holders = Mapping[str, Holder]  # by id
 
 
-class Written(NamedTuple):
-    applied: bool
-    holders: Holders
-
-
 def count(holders: Holders, *, live_at_ms: int = -1) -> int:
     return sum(each.slots for each in holders.values() if each.until_ms > live_at_ms)
 
@@ -51,7 +46,7 @@ def read(table: Table, key: SlotKey) -> Flow[Holders]:
     return _decode(items[0] if items else {})
 
 
-def take(table: Table, key: SlotKey, takers: Holders, cap: int) -> Flow[Written]:
+def take(table: Table, key: SlotKey, takers: Holders, cap: int) -> Flow[Holders]:
     """All or none. A late copy of this write finds its holders there, and changes nothing."""
     update = _begin(table, key)
     room = update.value(cap - count(takers))
@@ -64,7 +59,7 @@ def take(table: Table, key: SlotKey, takers: Holders, cap: int) -> Flow[Written]
     return _send(table, update)
 
 
-def renew(table: Table, key: SlotKey, holder_ids: Collection[str], until_ms: int) -> Flow[Written]:
+def renew(table: Table, key: SlotKey, holder_ids: Collection[str], until_ms: int) -> Flow[Holders]:
     """It neither brings back a slot that was freed nor, if it is late, shortens one."""
     update = _begin(table, key)
     for holder_id in holder_ids:
@@ -74,7 +69,7 @@ def renew(table: Table, key: SlotKey, holder_ids: Collection[str], until_ms: int
     return _send(table, update)
 
 
-def free(table: Table, key: SlotKey, holders: Holders, *, if_lapsed: bool = False) -> Flow[Written]:
+def free(table: Table, key: SlotKey, holders: Holders, *, if_lapsed: bool = False) -> Flow[Holders]:
     """With `if_lapsed`, only if none has been renewed past the time that `holders` shows."""
     update = _begin(table, key)
     for holder_id, holder in holders.items():
@@ -102,12 +97,13 @@ def _members(holders: Holders) -> Item:
     return {"SS": members}
 
 
-def _send(table: Table, update: Update) -> Flow[Written]:
+def _send(table: Table, update: Update) -> Flow[Holders]:
+    """Who holds slots after the write, whether or not its condition held."""
     body = (yield from table.request("UpdateItem", update.params())).body
     item = body.get("Attributes") or body.get("Item") or {}
     if item:
         check_format(item)
-    return Written("Attributes" in body, _decode(item))
+    return _decode(item)
 
 
 def _decode(item: Item) -> Holders:

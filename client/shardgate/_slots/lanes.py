@@ -117,7 +117,7 @@ class Lanes:
 
     def _free(self, table: Table, key: SlotKey, jobs: list[_Job]) -> Flow[None]:
         holders = {job.holding.holder_id: Holder(job.holding.slots, 0) for job in jobs}
-        in_use = self.note(key, (yield from items.free(table, key, holders)).holders)
+        in_use = self.note(key, (yield from items.free(table, key, holders)))
         for job in jobs:
             job.holding.seen_in_use = in_use
         self.on_freed(key)
@@ -132,7 +132,7 @@ class Lanes:
             lapsed = {i: each for i, each in (holders or {}).items() if each.until_ms <= now_ms}
             if lapsed and len(chosen) < len(jobs):
                 some = dict(islice(lapsed.items(), MOST_HOLDERS_IN_A_WRITE))
-                holders = (yield from items.free(table, key, some, if_lapsed=True)).holders
+                holders = yield from items.free(table, key, some, if_lapsed=True)
                 continue
             for job in jobs:
                 if job not in chosen:
@@ -146,7 +146,7 @@ class Lanes:
             }
             if takers:
                 cap = min(job.cap for job in chosen)
-                holders = (yield from items.take(table, key, takers, cap)).holders
+                holders = yield from items.take(table, key, takers, cap)
 
     def _undecided(
         self, table: Table, key: SlotKey, jobs: list[_Job], holders: Holders | None

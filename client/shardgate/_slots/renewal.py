@@ -67,7 +67,7 @@ class Renewal:
         while holdings:
             some, rest = holdings[:MOST_HOLDERS_IN_A_WRITE], holdings[MOST_HOLDERS_IN_A_WRITE:]
             holder_ids = sorted({each.holder_id for each in some})
-            holders = (yield from items.renew(table, key, holder_ids, until_ms)).holders
+            holders = yield from items.renew(table, key, holder_ids, until_ms)
             in_use = self._lanes.note(key, holders)
             for each in some:
                 each.seen_in_use = in_use
