@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Final, NamedTuple
 
 from shardgate_core.codec import number, string
@@ -13,6 +13,7 @@ from shardgate_core.replies import Outcome
 from shardgate_core.schema import FORMAT_VERSION
 from shardgate_core.table import Table
 
+from .._model.validation import to_datetime
 from .._policy.documents import Scope
 from .context import AdminContext
 
@@ -98,7 +99,7 @@ def _is_about(entry: AuditEntry, scope: Scope) -> bool:
 
 
 def _decode(item: Item) -> AuditEntry:
-    at = datetime.fromtimestamp(int(item["SK"]["S"].partition("#")[0]) / 1000, UTC)
+    at = to_datetime(int(item["SK"]["S"].partition("#")[0]))
     stored = json.loads(item["entry"]["S"])  # a later release may have added to it
     known = ("actor", "action", "entity_id", "resource", "before", "after")
     return AuditEntry(at, **{name: stored[name] for name in known})

@@ -1,13 +1,12 @@
 """Reading the refusals that limiters have recorded."""
 
-from datetime import UTC, datetime
-
 from shardgate_core.effects import Flow, run_all
 from shardgate_core.keys import ALL_RESOURCES, Item, Kind, time_key
 
 from .._admission import refusal_counts
 from .._admission.refusal_counts import LIFE_MS, Counts, RowKey
 from .._model.refusals import RefusalRow
+from .._model.validation import to_datetime
 from .._policy.documents import Scope
 from .context import AdminContext
 
@@ -27,7 +26,7 @@ def list_rows(context: AdminContext, scope: Scope, since_ms: int) -> Flow[list[R
     yield from run_all([context.each_page(key, take, sort=sort) for key in partitions])
     ranked = sorted(counts.items(), key=lambda pair: (pair[0].shadow, -pair[1].times, str(pair[0])))
     return [
-        RefusalRow(*key, span.times, _moment(span.first_ms), _moment(span.last_ms))
+        RefusalRow(*key, span.times, to_datetime(span.first_ms), to_datetime(span.last_ms))
         for key, span in ranked
     ]
 
@@ -35,7 +34,3 @@ def list_rows(context: AdminContext, scope: Scope, since_ms: int) -> Flow[list[R
 def _is_about(key: RowKey, scope: Scope) -> bool:
     is_of_entity = scope.entity_id in (None, key.entity_id, key.limited_entity_id)
     return is_of_entity and scope.resource in (None, ALL_RESOURCES, key.resource)
-
-
-def _moment(time_ms: int) -> datetime:
-    return datetime.fromtimestamp(time_ms / 1000, UTC)

@@ -1,7 +1,5 @@
 """A bucket's status, from its shards."""
 
-from datetime import UTC, datetime
-
 from shardgate_core.arithmetic import balance
 from shardgate_core.shards import Family
 from shardgate_core.state import OWN_USE, BucketState, Writer
@@ -11,6 +9,7 @@ from shardgate_core.units import from_nano
 from .._model.amounts import sum_amounts
 from .._model.limit import Limit
 from .._model.status import LimitStatus, ShardStatus, Status
+from .._model.validation import to_datetime
 from .._policy.spec import BucketSpec
 from .reading import Reading
 
@@ -32,13 +31,9 @@ def status_of(spec: BucketSpec, family: Family, now_ms: int, *, disabled: bool) 
         shards=tuple(_shard_status(s, now_ms) for s in reading.projected(now_ms) if s.is_stored),
         disabled=disabled,
         hold_shard_count=hold.shard_count if is_on_hold else None,
-        hold_until=_moment(hold.until_ms) if is_on_hold else None,
-        paused_until=_moment(paused_ms) if paused_ms else None,
+        hold_until=to_datetime(hold.until_ms) if is_on_hold else None,
+        paused_until=to_datetime(paused_ms) if paused_ms else None,
     )
-
-
-def _moment(time_ms: int) -> datetime:
-    return datetime.fromtimestamp(time_ms / 1000, UTC)
 
 
 def _zero_status(spec: BucketSpec, limit: Limit) -> LimitStatus:

@@ -1,13 +1,13 @@
 """`audit`: who changed what."""
 
 import json
-from datetime import UTC, datetime
 from typing import Annotated, Any, Final
 
 import typer
 
 from .. import AuditEntry, Limit
 from .._model.limit import limit_from_json
+from .._model.validation import to_datetime
 from . import output
 from .options import Moment, OnlyEntity, OnlyResource, moment, options_of
 
@@ -52,7 +52,7 @@ def _summary(entry: AuditEntry) -> str:
             fields |= {f"limit {x['name']}": _limit_or_json(x) for x in fields.pop("limits")}
         if {"hold_count", "hold_until_ms"} <= fields.keys():
             shard_count, until_ms = fields.pop("hold_count"), fields.pop("hold_until_ms")
-            until = datetime.fromtimestamp(until_ms / 1000, UTC)
+            until = to_datetime(until_ms)
             fields["hold"] = output.hold(shard_count, until) if until_ms else "none"
         return fields
 

@@ -4,6 +4,7 @@ import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from decimal import Context, Decimal
 from functools import lru_cache
 from typing import Final
@@ -106,6 +107,10 @@ def to_ms(seconds: float) -> int:
 
 def from_ms(duration_ms: int) -> float:
     return duration_ms / 1000 if duration_ms % 1000 else duration_ms // 1000
+
+
+def to_datetime(time_ms: int) -> datetime:
+    return datetime.fromtimestamp(time_ms / 1000, UTC)
 
 
 def check_amounts(what: str, amounts: object, *, least: float = 0) -> dict[str, int]:
