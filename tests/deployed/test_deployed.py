@@ -98,12 +98,12 @@ def test_the_function_merges_a_bucket_that_has_cooled(deployed, monkeypatch):
     deployed.admin(clock=earlier).grow_shards("cooled", "api", 4, hold_seconds=0)
     with deployed.limiter(clock=earlier, on_event=events.append) as limiter:
         assert limiter.peek("cooled", "api").shard_count == 4
-        steer(monkeypatch, 3, 1, 0)  # Use of shard 0 is what prompts the function.
-        for _ in range(3):
-            limiter.acquire("cooled", "api", {"calls": 10})
+        # Any debit prompts the function, so a second one would race the merge.
+        steer(monkeypatch, 3)
+        limiter.acquire("cooled", "api", {"calls": 30})
     eventually(lambda: admin.status("cooled", "api").shard_count == 1)
 
-    assert [event.shards_merged_to for event in events] == [None] * 3
+    assert [event.shards_merged_to for event in events] == [None]
     [shard] = admin.status("cooled", "api").shards
     assert shard.last_writer == "aggregator"
     assert (shard.balances, shard.consumed) == ({"calls": 370}, {"calls": 30})
