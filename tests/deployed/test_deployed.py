@@ -98,8 +98,9 @@ def test_the_function_merges_a_bucket_that_has_cooled(deployed, monkeypatch):
     deployed.admin(clock=earlier).grow_shards("cooled", "api", 4, hold_seconds=0)
     with deployed.limiter(clock=earlier, on_event=events.append) as limiter:
         assert limiter.peek("cooled", "api").shard_count == 4
-        # Any debit prompts the function, so a second one would race the merge.
-        steer(monkeypatch, 3)
+        # A second debit would race the merge that this one prompts. And only shard 0 is sure to
+        # look cool: the function may have made the others, by the real clock.
+        steer(monkeypatch, 0)
         limiter.acquire("cooled", "api", {"calls": 30})
     eventually(lambda: admin.status("cooled", "api").shard_count == 1)
 
