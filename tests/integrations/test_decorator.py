@@ -5,6 +5,7 @@ import pytest
 
 from shardgate import Limit, RateLimitExceeded
 from shardgate._client.decorator import rate_limited
+from shardgate.asgi import hash_key
 
 LIMITS = [Limit.per_minute("chars", 6)]
 
@@ -44,6 +45,14 @@ def test_the_charge_comes_from_the_arguments(limited):
     with pytest.raises(RateLimitExceeded):
         call("ada", "hi")
     assert call("bob", "hi") == "HI"
+
+
+@pytest.mark.parametrize("user", ["u" * 1100, "", "\udcff"], ids=["long", "empty", "not unicode"])
+def test_a_name_that_is_no_valid_id_is_limited_by_its_hash(limited, shardgate_sandbox, user):
+    call = limited(shout)
+    assert call(user, "hello") == "HELLO"
+    with pytest.raises(RateLimitExceeded, match=hash_key(user)):
+        call(user, "hi")
 
 
 def test_it_waits(limited, shardgate_sandbox):

@@ -13,14 +13,13 @@ from .._model.validation import (
     check_amounts,
     check_entity_id,
     check_lease_id,
-    check_number,
     check_resource,
+    check_wait,
 )
 from .._policy.chain import ChainKey, Demand
 from .ledger import Ledger
 
 MAX_RESOURCES: Final = 16
-_LONGEST_WAIT_SECONDS: Final = 86_400
 _NO_COST: Final = Cost()
 
 
@@ -92,6 +91,6 @@ def make_request(
                 f"also[{other!r}]", amounts
             )
     if wait or type(wait) is not int:
-        wait = check_number("wait", wait, most=_LONGEST_WAIT_SECONDS)
+        wait = check_wait(wait)
     lease_id = None if lease_id is None else check_lease_id(lease_id)
     return Request(make_chain_key(entity_id, tuple(demand), limits), demand, wait, lease_id)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
+from .._model.entity_ids import as_entity_id
 from .._model.limit import Limit, check_limits
 from .async_limiter import AsyncRateLimiter
 from .limiter import RateLimiter
@@ -31,6 +32,8 @@ def rate_limited(
     def acquire(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = entity_id, resource, consume
         charge: list[Any] = [each(*args, **kwargs) if callable(each) else each for each in given]
+        if callable(entity_id):
+            charge[0] = as_entity_id(charge[0], "the result of entity_id")
         return limiter.acquire(*charge, limits=inline, wait=wait, refund_on_error=refund_on_error)
 
     def decorate(function: F) -> F:

@@ -44,6 +44,7 @@ class RateLimitExceeded(Denied):
         retry_after_seconds: float,
         statuses: Sequence[LimitStatus] | Callable[[], Sequence[LimitStatus]] = (),
     ) -> None:
+        self.args = (retry_after_seconds,)  # task queues send these as JSON, and build it again
         self.retry_after_seconds = retry_after_seconds
         self._statuses = statuses  # worked out on demand: a flood of refusals rarely looks
 
@@ -63,8 +64,10 @@ class RateLimitExceeded(Denied):
         ]
         if (cause := self._cause) and cause.limit_name == PAUSE:
             short = [f"{cause.resource!r} is paused for {cause.entity_id!r}"]
-        reasons = "; ".join(short) or "the tokens in stock are spoken for"
-        return f"rate limit exceeded: {reasons}; retry in {self.retry_after_seconds:g} s"
+        if self.statuses and not short:
+            short = ["the tokens in stock are spoken for"]
+        reasons = [*short, f"retry in {self.retry_after_seconds:g} s"]
+        return "rate limit exceeded: " + "; ".join(reasons)
 
     def __repr__(self) -> str:
         return f"RateLimitExceeded(retry_after_seconds={self.retry_after_seconds})"

@@ -18,6 +18,7 @@ MAX_ENTITY_ID_BYTES: Final = 1024
 MAX_RESOURCE_BYTES: Final = 512
 MAX_PLAN_NAME_BYTES: Final = 256
 MAX_LEASE_ID_BYTES: Final = 512
+MAX_WAIT_SECONDS: Final = 86_400
 
 _EXACT: Final = Context(prec=40)  # whatever the caller's thread has set
 _LIMIT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,63}")
@@ -80,6 +81,10 @@ def check_number(what: str, value: object, *, least: float = 0, most: float = MA
     if is_nan or not least <= value <= most:
         raise ValueError(f"{what} must be between {least:g} and {most:g}, not {Decimal(value):.6g}")
     return value if isinstance(value, int) else float(value)
+
+
+def check_wait(seconds: object) -> float:
+    return check_number("wait", seconds, most=MAX_WAIT_SECONDS)
 
 
 def check_flag(what: str, value: object) -> bool:
