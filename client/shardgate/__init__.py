@@ -1,7 +1,7 @@
 """shardgate: an exact, sharded rate limiter on DynamoDB.
 
-The names below are the public API, with those of the modules `asgi`, `wsgi`, `fastapi`, `otel` and
-`testing`. Everything else may change.
+The names below are the public API, with those of the modules `asgi`, `wsgi`, `fastapi`, `flask`,
+`django`, `httpx`, `otel` and `testing`. Everything else may change.
 """
 
 from shardgate_core.errors import ConfigurationError, RateLimiterUnavailable, ShardgateError

@@ -1,24 +1,25 @@
 """Rate limiting for any ASGI app. Bodies pass through untouched, so streaming works."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
-from functools import partial
-from typing import Any, Final, Unpack
+from collections.abc import Awaitable, Callable
+from typing import Final, Unpack
 
 from ._client.async_limiter import AsyncRateLimiter
 from ._client.limiter import RateLimiter
-from ._http.gate import LEASE_KEY, Gate, Options, end
-from ._http.keys import api_key, hash_key
-from ._http.problems import REFUSALS, Problem, problem_for
+from ._http.addresses import client_address
+from ._http.asgi_messages import Message, Receive, Send, answered, starts_response, with_headers
+from ._http.charged import Charged
+from ._http.functions import call_on_the_loop
+from ._http.gate import Gate, Options
+from ._http.keys import api_key
+from ._http.problems import REFUSALS, problem_for
+from ._model.entity_ids import hash_key
 
-__all__ = ["RateLimitMiddleware", "api_key", "hash_key"]
+__all__ = ["RateLimitMiddleware", "api_key", "client_address", "hash_key"]
 
 _LAST_WORDS: Final = ("http.response.body", "http.response.pathsend", "websocket.close")
 _HANG_UPS: Final = ("http.disconnect", "websocket.disconnect")
-
-_Message = MutableMapping[str, Any]
-_Receive = Callable[[], Awaitable[_Message]]
-_Send = Callable[[_Message], Awaitable[None]]
+_DENIAL: Final = "websocket.http.response"
 
 
 class RateLimitMiddleware:
@@ -33,49 +34,87 @@ class RateLimitMiddleware:
         self.app = app
         self._gate = Gate(limiter, **options)
 
-    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
-        gate, is_request = self._gate, scope["type"] in ("http", "websocket")
-        try:
-            lease = await gate.admit_async(scope) if is_request else None
-        except REFUSALS as error:
-            return await _refuse(scope, send, problem_for(error, gate.legacy_headers))
-        if lease is None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, send)
-
-        async def send_with_headers(message: _Message) -> None:
-            if message["type"] == "http.response.start":
-                headers = list(message.get("headers", ()))
-                added = gate.headers_to_add(lease, (name.decode("latin-1") for name, _ in headers))
-                message = {**message, "headers": headers + _encode(added)}
-            await send(message)
-            if message["type"] in _LAST_WORDS and not message.get("more_body"):
-                await end(lease)  # the app may go on to work that the client does not wait for
-
-        # Not a copy: middleware further out reads the route that the app notes in the scope.
-        scope[LEASE_KEY] = lease
-        if not lease.has_slots:
-            return await self.app(scope, receive, send_with_headers)
-        listener = _Listener(receive, partial(end, lease))
         try:
-            return await self.app(scope, listener.receive, send_with_headers)
+            charged = await self._gate.admit_async(scope)
+        except REFUSALS as error:
+            return await self._refuse(scope, receive, send, error)
+        reply = _Reply(send, charged)
+        if charged is None:
+            return await self._run_app(scope, receive, reply)
+        listener = _Listener(receive, charged.end_async) if charged.lease.has_slots else None
+        try:
+            return await self._run_app(scope, listener.receive if listener else receive, reply)
+        except Exception:
+            if not (reply.has_started or charged.leave_to_outer_layer(scope)):
+                await charged.answer_async(500)
+            raise
         finally:
-            listener.stop()
-            await end(lease)
+            if listener:
+                listener.stop()
+            await charged.end_async()
+
+    async def _run_app(self, scope: Message, receive: Receive, reply: "_Reply") -> None:
+        try:
+            await self.app(scope, receive, reply.send)
+        except REFUSALS as error:  # of the app's own `acquire`
+            if reply.has_started:
+                raise
+            await self._refuse(scope, receive, reply.send, error)
+
+    async def _refuse(self, scope: Message, receive: Receive, send: Send, error: Exception) -> None:
+        kind = "http.response" if scope["type"] == "http" else _DENIAL
+        if kind == _DENIAL and kind not in (scope.get("extensions") or ()):
+            return await send({"type": "websocket.close"})  # which the server turns into a 403
+        problem = problem_for(error, self._gate.legacy_headers)
+
+        async def send_with_limits(message: Message) -> None:
+            is_start = starts_response(message)
+            await send(with_headers(message, problem.limit_headers) if is_start else message)
+
+        if (own := await call_on_the_loop(self._gate.on_refusal, scope, error)) is not None:
+            await own(scope, receive, send_with_limits)
+        else:
+            start = {"type": f"{kind}.start", "status": problem.status.value}
+            await send(with_headers(start, problem.headers))
+            await send({"type": f"{kind}.body", "body": problem.body})
+        return None
+
+
+class _Reply:
+    """What the app sends, on its way to the server."""
+
+    def __init__(self, send: Send, charged: Charged | None) -> None:
+        self._send = send
+        self._charged = charged
+        self.has_started = False
+
+    async def send(self, message: Message) -> None:
+        if starts_response(message):
+            message = await answered(message, self._charged) if self._charged else message
+            self.has_started = True
+        elif self._charged and message["type"] == "websocket.close":
+            await self._charged.answer_async(403)  # unless the handshake has had its answer
+        await self._send(message)
+        if self._charged and message["type"] in _LAST_WORDS and not message.get("more_body"):
+            await self._charged.end_async()  # the client does not wait for the app's later work
 
 
 class _Listener:
     """Reads a message ahead of the app, and so hears a hang-up that the app would not."""
 
-    def __init__(self, receive: _Receive, on_hang_up: Callable[[], Awaitable[None]]) -> None:
-        self._messages: asyncio.Queue[_Message | Exception] = asyncio.Queue(1)
+    def __init__(self, receive: Receive, on_hang_up: Callable[[], Awaitable[None]]) -> None:
+        self._messages: asyncio.Queue[Message | Exception] = asyncio.Queue(1)
         self.stop = asyncio.ensure_future(self._listen(receive, on_hang_up)).cancel
 
-    async def receive(self) -> _Message:
+    async def receive(self) -> Message:
         if isinstance(message := await self._messages.get(), Exception):
             raise message
         return message
 
-    async def _listen(self, receive: _Receive, on_hang_up: Callable[[], Awaitable[None]]) -> None:
+    async def _listen(self, receive: Receive, on_hang_up: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
                 message = await receive()
@@ -85,19 +124,3 @@ class _Listener:
             if message["type"] in _HANG_UPS:
                 await on_hang_up()
             await self._messages.put(message)
-
-
-async def _refuse(scope: _Message, send: _Send, problem: Problem) -> None:
-    kind = "http.response"
-    if scope["type"] == "websocket":
-        kind = "websocket.http.response"
-        if kind not in (scope.get("extensions") or ()):
-            await send({"type": "websocket.close"})  # which the server turns into a 403
-            return
-    headers = _encode(problem.headers)
-    await send({"type": f"{kind}.start", "status": problem.status.value, "headers": headers})
-    await send({"type": f"{kind}.body", "body": problem.body})
-
-
-def _encode(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode(), value.encode()) for name, value in headers.items()]

@@ -1,20 +1,29 @@
 """Rate limiting for single FastAPI routes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack
 from typing import Annotated, Any, Unpack
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.requests import HTTPConnection
+from starlette.types import ASGIApp
+
+from shardgate_core.errors import ConfigurationError
 
 from ._client.async_limiter import AsyncRateLimiter
 from ._client.lease import AsyncLease, Lease
 from ._client.limiter import RateLimiter
-from ._http.gate import Gate, Options, end
-from ._http.keys import api_key, hash_key
-from ._http.problems import REFUSALS, Problem, problem_for
+from ._http import layers
+from ._http.addresses import client_address
+from ._http.asgi_messages import Message, Receive, Send, answered, starts_response
+from ._http.charged import UNANSWERED_KEY, Charged
+from ._http.functions import call_on_the_loop, check_function
+from ._http.gate import Gate, OnRefusal, Options
+from ._http.keys import api_key
+from ._http.problems import REFUSALS, problem_for
+from ._model.entity_ids import hash_key
 
-__all__ = ["RateLimit", "add_error_handlers", "api_key", "hash_key"]
+__all__ = ["RateLimit", "add_error_handlers", "api_key", "client_address", "hash_key"]
 
 
 async def _after_the_response() -> AsyncIterator[AsyncExitStack]:
@@ -35,33 +44,75 @@ class RateLimit:
         ending: Annotated[Any, Depends(_after_the_response)] = None,
     ) -> AsyncLease | Lease | None:
         gate = self._gate
+        if (gate.refund_if or gate.on_refusal) and _Refusal not in request.app.exception_handlers:
+            raise ConfigurationError("refund_if and on_refusal need add_error_handlers(app)")
         try:
-            lease = await gate.admit_async(request)
+            charged = await gate.admit_async(request)
         except REFUSALS as error:
-            raise _Refusal(problem_for(error, gate.legacy_headers)) from error
-        if lease and ending is not None:
-            ending.push_async_callback(end, lease)
-        if lease:
-            response.headers.update(lease.headers(legacy=gate.legacy_headers))
-        return lease
+            raise _Refusal(error, gate) from error
+        if charged is None:
+            return None
+        if ending is not None:
+            ending.push_async_callback(charged.end_async)
+        if not charged.leave_to_outer_layer(request):
+            _add_headers(response, charged.headers())
+        return charged.lease
 
 
-def add_error_handlers(app: FastAPI, *, legacy_headers: bool = False) -> None:
-    """Answer refusals with problem+json, those from a route's own `acquire` included."""
+def add_error_handlers(
+    app: FastAPI, *, legacy_headers: bool = False, on_refusal: OnRefusal | None = None
+) -> None:
+    """Answer refusals with problem+json, and put the limits' headers on every charged response."""
+    check_function("on_refusal", on_refusal, "the request and the error")
 
     async def respond(request: Request, error: Exception) -> Response:
-        known = error.problem if isinstance(error, _Refusal) else None
-        problem = known or problem_for(error, legacy_headers)
-        return Response(problem.body, problem.status.value, problem.headers)
+        if isinstance(error, _Refusal):
+            problem, make_own = error.problem, error.on_refusal or on_refusal
+            error = error.error
+        else:
+            problem, make_own = problem_for(error, legacy_headers), on_refusal
+        own: Response | None = await call_on_the_loop(make_own, request, error)
+        if own is None:
+            return Response(problem.body, problem.status.value, problem.headers)
+        _add_headers(own, problem.limit_headers)
+        return own
 
     app.add_exception_handler(_Refusal, respond)
     for kind in REFUSALS:
         app.add_exception_handler(kind, respond)
+    # Not `add_middleware`, which would sit inside the layer that makes a 500.
+    build = app.build_middleware_stack
+    app.build_middleware_stack = lambda: _Answering(build())  # type: ignore[method-assign]
+
+
+class _Answering:
+    """Sees the response for the dependencies, which cannot."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if UNANSWERED_KEY in scope:  # an app that this one is mounted in does it
+            return await self.app(scope, receive, send)
+        unanswered: list[Charged] = []
+        scope[UNANSWERED_KEY] = unanswered
+
+        async def send_answered(message: Message) -> None:
+            while unanswered and starts_response(message):
+                message = await answered(message, unanswered.pop(0))
+            await send(message)
+
+        return await self.app(scope, receive, send_answered)
 
 
 class _Refusal(HTTPException):
     """An `HTTPException`, so that status and headers are right without `add_error_handlers`."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, error: Exception, gate: Gate) -> None:
+        self.error, self.on_refusal = error, gate.on_refusal
+        self.problem = problem = problem_for(error, gate.legacy_headers)
         super().__init__(problem.status.value, problem.detail, problem.limit_headers)
-        self.problem = problem
+
+
+def _add_headers(response: Response, fields: Mapping[str, str]) -> None:
+    response.headers.update(layers.combine(response.headers.items(), fields))

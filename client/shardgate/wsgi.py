@@ -1,16 +1,22 @@
-"""Rate limiting for any WSGI app, such as Flask's or Django's."""
+"""Rate limiting for any WSGI app."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ._client.limiter import RateLimiter
-from ._http.gate import LEASE_KEY, Gate, Options
-from ._http.keys import api_key, hash_key
+from ._http import layers
+from ._http.addresses import client_address
+from ._http.bodies import EndingBody
+from ._http.functions import evaluate
+from ._http.gate import Gate, Options
+from ._http.keys import api_key
 from ._http.problems import REFUSALS, problem_for
+from ._model.entity_ids import hash_key
 
-__all__ = ["RateLimitMiddleware", "api_key", "hash_key"]
+__all__ = ["RateLimitMiddleware", "api_key", "client_address", "hash_key"]
+
+_Headers = list[tuple[str, str]]
 
 
 class RateLimitMiddleware:
@@ -19,47 +25,57 @@ class RateLimitMiddleware:
     def __init__(
         self, app: WSGIApplication, limiter: RateLimiter, **options: Unpack[Options]
     ) -> None:
-        if not isinstance(limiter, RateLimiter):
-            raise TypeError(f"a WSGI app needs a RateLimiter, not {type(limiter).__name__}")
         self.app = app
         self._gate = Gate(limiter, **options)
+        self._gate.check_blocking("a WSGI app")
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        gate = self._gate
         try:
-            lease = gate.admit(environ)
+            charged = self._gate.admit(environ)
         except REFUSALS as error:
-            problem = problem_for(error, gate.legacy_headers)
-            status = problem.status
-            start_response(f"{status.value} {status.phrase}", list(problem.headers.items()))
-            return [] if environ["REQUEST_METHOD"] == "HEAD" else [problem.body]
-        if lease is None:
-            return self.app(environ, start_response)
+            return self._refuse(environ, start_response, error)
+        if charged is None:
+            return self._run_app(environ, start_response)
 
-        def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
-            added = gate.headers_to_add(lease, (name for name, _ in headers))
-            return start_response(status, [*headers, *added.items()], exc_info)
+        def start(status: str, headers: _Headers, exc_info: Any = None) -> Any:
+            charged.answer(int(status[:3]))
+            return start_response(status, layers.combined(headers, charged.headers()), exc_info)
 
-        environ[LEASE_KEY] = lease
-        if not lease.has_slots:
-            return self.app(environ, start)
-        with ExitStack() as ending:
-            ending.enter_context(lease)
-            body = self.app(environ, start)
-            ending.callback(getattr(body, "close", lambda: None))
-            return _Body(body, ending.pop_all())
-
-
-class _Body:
-    """Ends a lease after the last byte, or when the server gives up."""
-
-    def __init__(self, chunks: Iterable[bytes], ending: ExitStack) -> None:
-        self._chunks = chunks
-        self.close = ending.close
-
-    def __iter__(self) -> Iterator[bytes]:
         try:
-            for chunk in self._chunks:  # noqa: UP028 (`yield from` would close it a second time)
-                yield chunk
-        finally:
-            self.close()
+            body = self._run_app(environ, start)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                charged.answer(500)
+            charged.end()
+            raise
+        return EndingBody(body, charged.end) if charged.lease.has_slots else body
+
+    def _run_app(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        has_started = False
+
+        def start(status: str, headers: _Headers, exc_info: Any = None) -> Any:
+            nonlocal has_started
+            has_started = True
+            return start_response(status, headers, exc_info)
+
+        try:
+            return self.app(environ, start)
+        except REFUSALS as error:  # of the app's own `acquire`
+            if has_started:
+                raise
+            return self._refuse(environ, start_response, error)
+
+    def _refuse(
+        self, environ: WSGIEnvironment, start_response: StartResponse, error: Exception
+    ) -> Iterable[bytes]:
+        problem = problem_for(error, self._gate.legacy_headers)
+
+        def start(status: str, headers: _Headers, exc_info: Any = None) -> Any:
+            return start_response(status, layers.combined(headers, problem.limit_headers), exc_info)
+
+        own: WSGIApplication | None = evaluate(self._gate.on_refusal, environ, error)
+        if own is not None:
+            return own(environ, start)
+        status = problem.status
+        start_response(f"{status.value} {status.phrase}", list(problem.headers.items()))
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [problem.body]

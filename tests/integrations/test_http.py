@@ -1,111 +1,24 @@
-"""One contract for the ASGI middleware, the WSGI middleware and the FastAPI dependency."""
+"""One contract for every inbound integration, and what the two middlewares add to it."""
 
 import asyncio
 import logging
 import threading
-from typing import Annotated
 from wsgiref.validate import validator
 
 import fastapi
-import flask
-import httpx
 import pytest
 
 from shardgate import ConfigurationError, Limit, asgi, wsgi
 from shardgate.asgi import api_key, hash_key
-from shardgate.fastapi import RateLimit, add_error_handlers
-
-PEER = "192.0.2.1"
-DEFAULTS = {"resource": "api", "consume": {"rpm": 1}}
-
-
-def asgi_get(app, headers=(), peer=PEER):
-    async def get():
-        transport = httpx.ASGITransport(app, client=peer and (peer, 1))
-        async with httpx.AsyncClient(transport=transport) as client:
-            return await client.get("http://app/", headers=list(headers))
-
-    return asyncio.run(get())
-
-
-def wsgi_get(app, headers=(), peer=PEER):
-    joined = httpx.Headers(list(headers)).items()
-    with httpx.Client(transport=httpx.WSGITransport(app, remote_addr=peer or "")) as client:
-        return client.get("http://app/", headers=dict(joined))
-
-
-def asgi_app(limiter, options):
-    app = fastapi.FastAPI()
-    app.add_middleware(asgi.RateLimitMiddleware, limiter=limiter, **options)
-
-    @app.get("/")
-    async def index(request: fastapi.Request):
-        lease = request.scope.get("shardgate.lease")
-        return lease and lease.consumed
-
-    return app
-
-
-def fastapi_app(limiter, options, handlers=True):
-    app = fastapi.FastAPI()
-    if handlers:
-        add_error_handlers(app)
-
-    @app.get("/")
-    async def index(lease: Annotated[object, fastapi.Depends(RateLimit(limiter, **options))]):
-        return lease and lease.consumed
-
-    return app
-
-
-def flask_app(limiter, options):
-    app = flask.Flask("test")
-    app.wsgi_app = wsgi.RateLimitMiddleware(app.wsgi_app, limiter=limiter, **options)
-
-    @app.get("/")
-    def index():
-        lease = flask.request.environ.get("shardgate.lease")
-        return flask.jsonify(lease and lease.consumed)
-
-    return app
-
-
-KINDS = {
-    "asgi": (asgi_app, "async_limiter", asgi_get),
-    "asgi-blocking": (asgi_app, "limiter", asgi_get),
-    "fastapi": (fastapi_app, "async_limiter", asgi_get),
-    "wsgi": (flask_app, "limiter", wsgi_get),
-}
-
-
-@pytest.fixture
-def sandbox(shardgate_sandbox):
-    shardgate_sandbox.admin().set_limits([Limit.per_minute("rpm", 2)], resource="api")
-    return shardgate_sandbox
-
-
-@pytest.fixture(params=KINDS)
-def serve(request, sandbox):
-    """Makes an app, and returns a function that sends it a request. That lists who was charged."""
-    make_app, make_limiter, send = KINDS[request.param]
-
-    def serve(on_unavailable="block", **options):
-        def get(*headers, peer=PEER):
-            return send(app, headers, peer)
-
-        get.charged = []
-        limiter = getattr(sandbox, make_limiter)(
-            on_unavailable=on_unavailable, on_event=lambda e: get.charged.append(e.entity_id)
-        )
-        app = make_app(limiter, DEFAULTS | options)
-        return get
-
-    return serve
+from shardgate.fastapi import RateLimit
+from tests.support.web_apps import DEFAULTS, PEER, asgi_get, wsgi_get
 
 
 def assert_problem(response, status):
-    assert response.status_code == response.json()["status"] == status
-    assert response.headers["Content-Type"] == "application/problem+json"
+    assert response.status_code == status
+    if list(response.json()) != ["detail"]:  # as REST framework's own handler writes it
+        assert response.json()["status"] == status
+        assert response.headers["Content-Type"] == "application/problem+json"
     assert ("Retry-After" in response.headers) == (status == 429)
     assert PEER not in response.text
     assert "sandbox" not in response.text
@@ -125,7 +38,7 @@ def test_a_refusal_gives_a_true_retry_time(serve, sandbox):
     sandbox.advance(0.5)
     refusal = get()
     assert_problem(refusal, 429)
-    assert refusal.json()["violated-policies"] == ["rpm"]
+    assert serve.name == "rest-framework" or refusal.json()["violated-policies"] == ["rpm"]
     assert refusal.headers["RateLimit"] == '"rpm";a=0;w=30'
     assert refusal.headers["Retry-After"] == refusal.headers["X-RateLimit-Reset"] == "30"
     assert get(peer="192.0.2.2").status_code == 200
@@ -142,9 +55,13 @@ def test_each_other_outcome_has_its_status(serve, sandbox):
     assert_problem(serve()(), 403)
 
 
-def test_a_misconfigured_server_raises_and_admits_nobody(serve):
-    with pytest.raises(ConfigurationError, match="Did you mean 'rpm'"):
-        serve(consume={"rmp": 1})()
+def test_a_misconfigured_server_admits_nobody_and_says_why(serve, caplog):
+    try:
+        assert serve(consume={"rmp": 1})().status_code == 500
+        told = caplog.text
+    except ConfigurationError as error:
+        told = str(error)
+    assert "Did you mean 'rpm'" in told
 
 
 def test_functions_choose_the_charge_or_waive_it(serve):
@@ -242,8 +159,20 @@ def test_a_key_that_is_no_valid_id_is_still_limited(serve, key):
         {"trusted_proxies": ["*"]},
         {"limiter": None},
         {"trusted_proxy": []},
+        {"exempt_paths": "/health"},
+        {"exempt_paths": ["health"]},
+        {"exempt_paths": ["/a*"]},
+        {"exempt_networks": "10.0.0.0/8"},
+        {"exempt_networks": ["unix"]},
+        {"charge_preflights": "no"},
+        {"refund_if": 200},
+        {"refund_if": asyncio.sleep},
+        {"on_refusal": "sorry"},
+        {"client_header": "X-Real-IP"},
+        {"client_header": "Forwarded", "trusted_proxies": ["unix"]},
+        {"client_header": "", "trusted_proxies": ["unix"]},
     ],
-    ids=str,
+    ids=lambda options: "-".join(options),
 )
 def test_bad_options_fail_at_the_start(sandbox, options):
     with pytest.raises((TypeError, ValueError)):
@@ -267,17 +196,11 @@ def test_wsgi_conforms_and_reports_what_the_app_settled(sandbox):
     assert_problem(wsgi_get(limited), 429)
 
 
-def test_of_two_layers_the_inner_one_describes_its_refusal(sandbox):
-    limiter = sandbox.async_limiter()
-    inner = asgi_app(limiter, DEFAULTS)
-    flood = {"resource": "all", "consume": {"n": 1}, "limits": [Limit.per_day("n", 100)]}
-    app = asgi.RateLimitMiddleware(inner, limiter, **flood)
-    assert [asgi_get(app) for _ in range(3)][-1].headers["RateLimit"] == '"rpm";a=0;w=30'
-
-
 def test_fastapi_refuses_rightly_even_without_its_handlers(sandbox):
-    app = fastapi_app(sandbox.limiter(), DEFAULTS | {"consume": {"rpm": 2}}, handlers=False)
-    assert asgi_get(app).status_code == 200
+    limit = RateLimit(sandbox.limiter(), resource="api", consume={"rpm": 2})
+    app = fastapi.FastAPI(dependencies=[fastapi.Depends(limit)])
+    app.get("/")(lambda: None)
+    assert asgi_get(app).headers["RateLimit"] == '"rpm";a=0;w=60'
     refusal = asgi_get(app)
     assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "60")
     assert "parameters" not in app.openapi()["paths"]["/"]["get"]

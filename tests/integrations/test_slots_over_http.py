@@ -13,6 +13,7 @@ from flask import Flask
 
 from shardgate import AsyncRateLimiter, Limit, RateLimiter, asgi, wsgi
 from shardgate.fastapi import RateLimit
+from shardgate.flask import rate_limit
 from tests.support.servers import running
 from tests.support.world import wait_until
 
@@ -130,25 +131,30 @@ def test_a_request_cancelled_while_a_thread_acquires_frees_it(w):
     asyncio.run(cancel())
 
 
-def test_wsgi_frees_it_at_the_last_byte_on_close_and_on_an_error(w):
+@pytest.mark.parametrize("kind", ["middleware", "decorator"])
+def test_wsgi_frees_it_at_the_last_byte_on_close_and_on_an_error(w, kind):
     app, closed = Flask(__name__), []
     app.testing = True
-    app.wsgi_app = wsgi.RateLimitMiddleware(app.wsgi_app, w.limiter, **OPTIONS)
+    limit = rate_limit(w.limiter, **OPTIONS) if kind == "decorator" else lambda view: view
+    if kind == "middleware":
+        app.wsgi_app = wsgi.RateLimitMiddleware(app.wsgi_app, w.limiter, **OPTIONS)
 
     @app.get("/stream")
+    @limit
     def stream():
         response = app.response_class(iter([b"first", b"last"]))
         response.call_on_close(lambda: closed.append(True))
         return response
 
-    app.get("/early")(lambda: 1 / 0)
+    app.get("/early")(limit(lambda: 1 / 0))
     client = app.test_client()
     for end in (lambda response: response.data, lambda response: response.close()):
         response = client.get("/stream")
         assert not is_free(w)
         end(response)
         assert is_free(w)
-    assert closed == [True, True]
+    # Inside the app, only the server closes a response.
+    assert len(closed) == {"middleware": 2, "decorator": 1}[kind]
     with pytest.raises(ZeroDivisionError):
         client.get("/early")
     assert is_free(w)

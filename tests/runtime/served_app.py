@@ -5,7 +5,7 @@ import os
 
 from shardgate import Limit, RateLimiter, RateLimitExceeded
 
-limiter = RateLimiter(os.environ["TABLE"], timeout=30)
+limiter = RateLimiter(os.environ["SHARDGATE_TABLE"], timeout=30)
 limiter.acquire("at-import", "r", {"n": 1}, limits=[Limit.per_second("n", 1000)])
 
 

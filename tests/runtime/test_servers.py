@@ -1,12 +1,9 @@
 """Real servers that fork their workers, each after the limiter has been used."""
 
-import contextlib
 import ctypes
 import os
 import shutil
-import signal
 import socket
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -16,8 +13,10 @@ import httpx
 import pytest
 
 from shardgate import Limit, RateLimiter
+from tests.support.servers import in_a_process
 from tests.support.world import in_threads, wait_until
 
+HERE = Path(__file__).parent
 BIN = Path(sys.executable).parent
 GUNICORN = [BIN / "gunicorn", "--bind", "fd://{fd}", "--workers", "2", "--threads", "{threads}"]
 UWSGI = [
@@ -42,28 +41,6 @@ def w(single):
     return single
 
 
-@contextlib.contextmanager
-def running(world, command, log_path, pass_fds=(), **environment):
-    where = {"TABLE": world.table, "AWS_ENDPOINT_URL": world.wire.url, "HOME": str(log_path.parent)}
-    with log_path.open("w") as log:
-        server = subprocess.Popen(
-            command,
-            cwd=Path(__file__).parent,
-            env=os.environ | where | environment,
-            stdout=log,
-            stderr=log,
-            pass_fds=pass_fds,
-            start_new_session=True,
-        )
-    try:
-        yield
-        assert "Traceback" not in log_path.read_text()
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-        print(log_path.read_text())
-
-
 @pytest.mark.parametrize("name", SERVERS)
 def test_a_wsgi_server_s_workers_charge_exactly(w, tmp_path, name):
     if not SERVERS[name][0]:
@@ -72,7 +49,7 @@ def test_a_wsgi_server_s_workers_charge_exactly(w, tmp_path, name):
         command = [word.format(fd=listener.fileno()) for word in SERVERS[name]]
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with (
-            running(w, command, tmp_path / "log", [listener.fileno()]),
+            in_a_process(w, command, HERE, tmp_path / "log", [listener.fileno()]),
             httpx.Client(timeout=60, trust_env=False, headers={"Connection": "close"}) as client,
         ):
             statuses = in_threads(lambda _: client.get(url).status_code, range(60), threads=12)
@@ -93,7 +70,7 @@ def test_celery_s_prefork_workers_outlive_their_time_limits(w, tmp_path):
             producer.send_task("attempt", [str(results)], soft_time_limit=0.2 + number / 1000)
     command = [BIN / "celery", "--app", "served_app:celery", "worker", "--concurrency", "2"]
     command += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-    with running(w, command, tmp_path / "log", CELERY_FOLDER=str(queue)):
+    with in_a_process(w, command, HERE, tmp_path / "log", CELERY_FOLDER=str(queue)):
         wait_until(lambda: len(results.read_text().splitlines()) == 20, 90)
     assert set(results.read_text().splitlines()) == {"200 OK"}
     assert w.balance("n") == 980

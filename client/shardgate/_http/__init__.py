@@ -1,1 +1,1 @@
-"""What the ASGI, WSGI and FastAPI integrations share. Private."""
+"""What the integrations with web frameworks share. Private."""

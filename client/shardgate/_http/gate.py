@@ -1,30 +1,44 @@
-"""The options that every HTTP integration takes, and the charge that they make of a request."""
+"""The options that every inbound integration takes, and the charge that they make of a request."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Final, NotRequired, TypedDict
+from typing import Any, Final, NotRequired, TypedDict, TypeVar
 
 from .. import AsyncLease, AsyncRateLimiter, Lease, RateLimiter
+from .._model.entity_ids import as_entity_id
 from .._model.limit import Limit, check_limits
-from .._model.validation import check_amounts, check_entity_id, check_flag, check_resource
-from .keys import ClientAddress, hash_key
+from .._model.validation import check_amounts, check_flag, check_resource
+from . import requests
+from .addresses import ADDRESS_KEY, Proxies, client_address
+from .charged import Charged
+from .exemptions import Exemptions
+from .functions import Call, call_on_the_loop, check_function, evaluate, is_async
 from .problems import BadRequest
 
-# Where middleware leaves the lease, in the scope or the environ.
+# Where the app finds its lease, in the request's variables.
 LEASE_KEY: Final = "shardgate.lease"
 
+T = TypeVar("T")
 Consume = Mapping[str, float]
+# It is given the framework's own request.
+OfRequest = Callable[[Any], T | Awaitable[T]]
+# From that request and the error, the framework's own response, or None for the usual one.
+OnRefusal = Callable[[Any, Exception], Any]
 
 
 class Options(TypedDict):
-    """The functions are given the framework's own request: a scope, an environ or a `Request`."""
-
-    resource: str | Callable[[Any], str | None]  # None lets a request pass uncharged
-    consume: Consume | Callable[[Any], Consume]
-    key: NotRequired[Callable[[Any], str | None] | None]  # None stands for the client's address
+    resource: str | OfRequest[str | None]  # None lets a request pass uncharged
+    consume: Consume | OfRequest[Consume]
+    key: NotRequired[OfRequest[str | None] | None]  # None stands for the client's address
     limits: NotRequired[Iterable[Limit] | None]
     trusted_proxies: NotRequired[Iterable[str]]
+    client_header: NotRequired[str | None]
+    exempt_paths: NotRequired[Iterable[str]]
+    exempt_networks: NotRequired[Iterable[str]]
+    charge_preflights: NotRequired[bool]
+    refund_if: NotRequired[Callable[[int], bool] | None]
+    on_refusal: NotRequired[OnRefusal | None]
     legacy_headers: NotRequired[bool]
 
 
@@ -33,17 +47,26 @@ class Gate:
         self,
         limiter: RateLimiter | AsyncRateLimiter,
         *,
-        resource: str | Callable[[Any], str | None],
-        consume: Consume | Callable[[Any], Consume],
-        key: Callable[[Any], str | None] | None = None,
+        resource: str | OfRequest[str | None],
+        consume: Consume | OfRequest[Consume],
+        key: OfRequest[str | None] | None = None,
         limits: Iterable[Limit] | None = None,
         trusted_proxies: Iterable[str] = (),
+        client_header: str | None = None,
+        exempt_paths: Iterable[str] = (),
+        exempt_networks: Iterable[str] = (),
+        charge_preflights: bool = True,
+        refund_if: Callable[[int], bool] | None = None,
+        on_refusal: OnRefusal | None = None,
         legacy_headers: bool = False,
     ) -> None:
         if not isinstance(limiter, RateLimiter | AsyncRateLimiter):
             raise TypeError(f"limiter must be a shardgate limiter, not {type(limiter).__name__}")
-        if not (key is None or callable(key)):
-            raise TypeError("key must be a function of the request, such as api_key()")
+        check_function("key", key, "the request, such as api_key()")
+        check_function("refund_if", refund_if, "the status")
+        check_function("on_refusal", on_refusal, "the request and the error")
+        if is_async(refund_if):
+            raise TypeError("refund_if must be a plain function, not an async one")
         if not callable(resource):
             check_resource(resource, may_span=False)
         if not callable(consume):
@@ -53,67 +76,64 @@ class Gate:
         self._consume = consume
         self._key = key
         self._limits = None if limits is None else check_limits(limits)
-        self._address = ClientAddress(trusted_proxies)
+        self._proxies = Proxies(trusted_proxies, client_header)
+        self._exemptions = Exemptions(exempt_paths, exempt_networks, charge_preflights)
+        self.refund_if = refund_if
+        self.on_refusal = on_refusal
         self.legacy_headers = check_flag("legacy_headers", legacy_headers)
+        self.needs_event_loop = isinstance(limiter, AsyncRateLimiter) or any(
+            map(is_async, (resource, consume, key, on_refusal))
+        )
 
-    def admit(self, request: Any) -> Lease | None:
+    def check_blocking(self, what: str) -> None:
+        if self.needs_event_loop:
+            raise TypeError(f"{what} needs a RateLimiter and plain functions, not async ones")
+
+    def admit(self, request: Any) -> Charged | None:
         assert isinstance(self._limiter, RateLimiter)
-        charge = self._charge(request)
-        return self._limiter.acquire(*charge, limits=self._limits) if charge else None
-
-    async def admit_async(self, request: Any) -> Lease | AsyncLease | None:
-        limiter, charge = self._limiter, self._charge(request)
-        if charge is None:
+        if self._is_exempt(request) or (resource := evaluate(self._resource, request)) is None:
             return None
-        if isinstance(limiter, RateLimiter):
-            return await _acquire_in_thread(partial(limiter.acquire, *charge, limits=self._limits))
-        return await limiter.acquire(*charge, limits=self._limits)
+        consume, key = evaluate(self._consume, request), evaluate(self._key, request)
+        charge = _charge(request, key, resource, consume)
+        return self._charged(request, self._limiter.acquire(*charge, limits=self._limits))
 
-    def headers_to_add(self, lease: Lease | AsyncLease, present: Iterable[str]) -> dict[str, str]:
-        """A limiter nearer the app has the last word, as it may be the one that refused."""
-        if any(name.lower() == "ratelimit" for name in present):
-            return {}
-        return lease.headers(legacy=self.legacy_headers)
-
-    def _charge(self, request: Any) -> tuple[str, str, Consume] | None:
-        resource = self._resource(request) if callable(self._resource) else self._resource
-        if resource is None:
+    async def admit_async(self, request: Any, call: Call = call_on_the_loop) -> Charged | None:
+        if self._is_exempt(request) or (resource := await call(self._resource, request)) is None:
             return None
-        consume = self._consume(request) if callable(self._consume) else self._consume
-        try:
-            check_resource(resource, may_span=False)
-            check_amounts("consume", consume)
-        except ValueError as error:  # fixed values were checked at the start
-            raise BadRequest("The request's resource or size is out of range.") from error
-        return self._entity_id(request), resource, consume
+        consume, key = await call(self._consume, request), await call(self._key, request)
+        limiter, charge = self._limiter, _charge(request, key, resource, consume)
+        if isinstance(limiter, AsyncRateLimiter):
+            return self._charged(request, await limiter.acquire(*charge, limits=self._limits))
+        acquire = partial(limiter.acquire, *charge, limits=self._limits)
+        return self._charged(request, await _acquire_in_thread(acquire))
 
-    def _entity_id(self, request: Any) -> str:
-        key = self._key(request) if self._key else None
-        entity_id = self._address(request) if key is None or key == "" else key
-        try:
-            return check_entity_id(entity_id, "the result of key")
-        except ValueError:  # too long, or not Unicode
-            return hash_key(entity_id)
+    def _is_exempt(self, request: Any) -> bool:
+        client = self._proxies.client_of(request)
+        requests.variables(request)[ADDRESS_KEY] = client.entity_id
+        return self._exemptions.cover(request, client)
 
-
-async def end(lease: Lease | AsyncLease) -> None:
-    """Free its slots, even if this task is being cancelled. A failure leaves them to lapse."""
-    if not lease.has_slots:
-        return
-    if isinstance(lease, AsyncLease):
-        await lease.__aexit__(None, None, None)
-    else:
-        await asyncio.shield(_end_in_thread(lease))
+    def _charged(self, request: Any, lease: Lease | AsyncLease) -> Charged:
+        # Not in a copy: ASGI middleware further out reads the route that the app notes there.
+        requests.variables(request)[LEASE_KEY] = lease
+        return Charged(lease, self.refund_if, self.legacy_headers)
 
 
-def _end_in_thread(lease: Lease) -> asyncio.Future[None]:
-    return asyncio.get_running_loop().run_in_executor(None, lease.__exit__, None, None, None)
+def _charge(
+    request: Any, key: str | None, resource: str, consume: Consume
+) -> tuple[str, str, Consume]:
+    try:
+        check_resource(resource, may_span=False)
+        check_amounts("consume", consume)
+    except ValueError as error:  # fixed values were checked at the start
+        raise BadRequest("The request's resource or size is out of range.") from error
+    text = client_address(request) if key is None or key == "" else key
+    return as_entity_id(text, "the result of key"), resource, consume
 
 
 async def _acquire_in_thread(acquire: Callable[[], Lease]) -> Lease:
     def end_unwanted(done: asyncio.Future[Lease]) -> None:
         if not (done.cancelled() or done.exception()):
-            _end_in_thread(done.result())
+            done.get_loop().run_in_executor(None, done.result().__exit__, None, None, None)
 
     acquiring = asyncio.ensure_future(asyncio.to_thread(acquire))
     try:

@@ -2,8 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from fractions import Fraction
+from typing import Final
 
 from .status import LimitStatus, tightest
+
+POLICY_FIELD: Final = "RateLimit-Policy"
+LIMIT_FIELD: Final = "RateLimit"
+LEGACY_FIELDS: Final = ("X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset")
+# A parser of structured fields drops the whole field for a longer number.
+_LARGEST_INTEGER: Final = 10**15 - 1
 
 
 def retry_after(seconds: float) -> str:
@@ -15,29 +23,46 @@ def rate_limit_headers(statuses: Iterable[LimitStatus], *, legacy: bool = False)
     """`RateLimit` and `RateLimit-Policy` for the limits that can refuse, and `X-RateLimit-*`.
 
     Only limit names appear, and their alphabet needs no escaping. Entity ids never do, nor do
-    private limits, nor credits and limits below one token, which whole numbers would show as 0.
+    private limits, nor credits.
     """
-    shown = (s for s in statuses if s.can_refuse and s.capacity >= 1 and not s.private)
-    limits = list(tightest(shown).values())
-    if not limits:
-        return {}
-    headers = {
-        "RateLimit-Policy": ", ".join(map(_policy, limits)),
-        "RateLimit": ", ".join(map(_service_limit, limits)),
-    }
-    if legacy:
-        first = min(limits, key=lambda s: (-s.retry_after_seconds, s.balance / s.capacity))
-        headers["X-RateLimit-Limit"] = str(int(first.amount))
-        headers["X-RateLimit-Remaining"] = str(_available(first))
-        headers["X-RateLimit-Reset"] = str(_window_seconds(first))
+    shown = (s for s in statuses if s.can_refuse and not (s.private or s.is_credits))
+    limits = [status for status in tightest(shown).values() if _quota_and_window(status)[0]]
+    # A limit below one token always has 0 whole ones, which would stop clients that obey.
+    counted = [status for status in limits if status.capacity >= 1 or status.exceeded]
+    headers = {}
+    if limits:
+        headers[POLICY_FIELD] = ", ".join(map(_policy, limits))
+    if counted:
+        headers[LIMIT_FIELD] = ", ".join(map(_service_limit, counted))
+    if counted and legacy:
+        first = min(counted, key=lambda s: (-s.retry_after_seconds, s.balance / s.capacity))
+        values = _quota_and_window(first)[0], _available(first), _window_seconds(first)
+        headers.update(zip(LEGACY_FIELDS, map(str, values), strict=True))
     return headers
 
 
 def _policy(status: LimitStatus) -> str:
-    quota = f'"{status.name}";q={int(status.amount)}'
+    quota, window_seconds = _quota_and_window(status)
+    item = f'"{status.name}";q={quota}'
     if status.hold_seconds:
-        return f'{quota};qu="concurrent-requests"'
-    return f"{quota};w={math.ceil(status.period_seconds)}" if status.period_seconds else quota
+        return f'{item};qu="concurrent-requests"'
+    return f"{item};w={window_seconds}" if window_seconds else item
+
+
+def _quota_and_window(status: LimitStatus) -> tuple[int, int | None]:
+    """The true rate in whole numbers. If those are too long, the nearest rate below it."""
+    quota, window = status.amount, status.period_seconds
+    if not window:
+        return min(int(quota), _LARGEST_INTEGER), None
+    if quota % 1 == window % 1 == 0 and quota <= _LARGEST_INTEGER:
+        return int(quota), int(window)
+    exact_window = Fraction(str(window))
+    rate = Fraction(str(quota)) / exact_window
+    # Prefer a whole number of the limit's own periods.
+    seconds = math.lcm(rate.denominator, exact_window.numerator)
+    if max(seconds, int(seconds * rate)) > _LARGEST_INTEGER:
+        seconds = min(rate.denominator, _LARGEST_INTEGER, max(1, _LARGEST_INTEGER // rate))
+    return min(int(seconds * rate), _LARGEST_INTEGER), seconds
 
 
 def _service_limit(status: LimitStatus) -> str:
@@ -48,9 +73,10 @@ def _service_limit(status: LimitStatus) -> str:
 def _available(status: LimitStatus) -> int:
     """Tokens that are held back on a bucket's shards are not there to be had."""
     is_held_back = status.exceeded and status.balance >= status.requested
-    return 0 if is_held_back else max(0, status.available)
+    return 0 if is_held_back else min(max(0, status.available), _LARGEST_INTEGER)
 
 
 def _window_seconds(status: LimitStatus) -> int:
     """`Retry-After` must not point earlier than this."""
-    return math.ceil(status.retry_after_seconds if status.exceeded else status.reset_after_seconds)
+    seconds = status.retry_after_seconds if status.exceeded else status.reset_after_seconds
+    return math.ceil(min(seconds, _LARGEST_INTEGER))

@@ -8,13 +8,22 @@ from typing import Any, Final, NamedTuple
 from .. import AsyncRateLimiter
 from .._http.gate import Gate
 from .._http.keys import api_key
+from .._http.requests import is_header_name
 from .._model.limit_text import parse_amount
 from .._model.validation import check_entity_id
 from ..limits_file.syntax import Node, parse
 
 _NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-_HEADER: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
-_KEYS: Final = ("resource", "consume", "api_key", "entity_id", "trusted_proxies", "refuse_with_403")
+_KEYS: Final = (
+    "resource",
+    "consume",
+    "api_key",
+    "entity_id",
+    "trusted_proxies",
+    "client_header",
+    "exempt_networks",
+    "refuse_with_403",
+)
 
 
 class ServedGate(NamedTuple):
@@ -40,14 +49,15 @@ def _read(key: Node, node: Node, limiter: AsyncRateLimiter, legacy_headers: bool
         raise key.error(f"gate {key.text()!r} needs 'resource' and 'consume'")
     if {"api_key", "entity_id"} <= fields.keys():
         raise key.error(f"gate {key.text()!r} can charge an 'api_key' or an 'entity_id', not both")
-    proxies = fields["trusted_proxies"].items() if "trusted_proxies" in fields else []
     with key.blamed():
         gate = Gate(
             limiter,
             resource=fields["resource"].text(),
             consume={name.text(): _amount(value) for name, value in fields["consume"].pairs()},
             key=_who(fields),
-            trusted_proxies=[proxy.text() for proxy in proxies],
+            trusted_proxies=_texts(fields.get("trusted_proxies")),
+            client_header=_header_name(fields, "client_header", "X-Real-IP"),
+            exempt_networks=_texts(fields.get("exempt_networks")),
             legacy_headers=legacy_headers,
         )
     return ServedGate(gate, "refuse_with_403" in fields and fields["refuse_with_403"].flag())
@@ -58,11 +68,21 @@ def _amount(node: Node) -> float:
         return parse_amount(node.text())
 
 
+def _texts(node: Node | None) -> list[str]:
+    return [item.text() for item in node.items()] if node else []
+
+
+def _header_name(fields: dict[str, Node], key: str, example: str) -> str | None:
+    if (node := fields.get(key)) is None:
+        return None
+    if not is_header_name(node.text()) or node.text().lower() in ("true", "false"):
+        raise node.error(f"{key} takes the name of a header, such as {example}")
+    return node.text()
+
+
 def _who(fields: dict[str, Node]) -> Callable[[Any], str | None] | None:
-    if header := fields.get("api_key"):
-        if not _HEADER.fullmatch(header.text()) or header.text().lower() in ("true", "false"):
-            raise header.error("api_key takes the name of a header, such as Authorization")
-        return api_key(header.text())
+    if header := _header_name(fields, "api_key", "Authorization"):
+        return api_key(header)
     if "entity_id" in fields:
         entity_id = check_entity_id(fields["entity_id"].text())
         return lambda request: entity_id

@@ -135,7 +135,7 @@ class Routes:
             raise HTTPException(404, "There is no such gate.")
         try:
             with self._backlog.deciding():
-                lease = await served.gate.admit_async(request.scope)
+                charged = await served.gate.admit_async(request.scope)
         except ConfigurationError as error:
             return respond(server_fault(error))
         except REFUSALS as error:
@@ -144,7 +144,7 @@ class Routes:
                 response.headers["X-Shardgate-Status"] = str(response.status_code)
                 response.status_code = 403
             return response
-        return Response(headers=lease.headers(legacy=self._legacy_headers) if lease else None)
+        return Response(headers=charged.headers() if charged else None)
 
     async def _wait(self, acquiring: Awaitable[AsyncLease], request: Request) -> AsyncLease:
         """A caller that hangs up gives up its place, and is not charged."""

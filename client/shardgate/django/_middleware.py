@@ -1,0 +1,59 @@
+"""The middleware."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+
+from .._http.charged import UNANSWERED_KEY, Charged
+from .._http.problems import REFUSALS
+from . import _charging
+from ._settings import read_setting, site_gate
+
+
+class RateLimitMiddleware:
+    """Charges the limit in `settings.SHARDGATE`, if any, and answers the refusals of views."""
+
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[Any], Any]) -> None:
+        self._get_response = get_response
+        self._gate = site_gate()
+        self._setting = read_setting(("legacy_headers", "on_refusal"))
+        self._is_async = iscoroutinefunction(get_response)
+        if self._is_async:
+            markcoroutinefunction(self)
+
+    def __call__(self, request: Any) -> Any:
+        inner = partial(self._respond_async if self._is_async else self._respond, request)
+        if self._gate is None:
+            return inner()
+        respond = _charging.respond_async if self._is_async else _charging.respond
+        return respond(self._gate, request, inner)
+
+    def process_exception(self, request: Any, error: Exception) -> Any:
+        if not isinstance(error, REFUSALS):
+            return None
+        legacy_headers = self._setting.get("legacy_headers", False)
+        return _charging.refusal(request, error, legacy_headers, self._setting.get("on_refusal"))
+
+    def _respond(self, request: Any) -> Any:
+        unanswered = _collect_unanswered(request)
+        response = self._get_response(request)
+        for charged in unanswered:
+            _charging.answer(charged, response)
+        return response
+
+    async def _respond_async(self, request: Any) -> Any:
+        unanswered = _collect_unanswered(request)
+        response = await self._get_response(request)
+        for charged in unanswered:
+            await _charging.answer_async(charged, response)
+        return response
+
+
+def _collect_unanswered(request: Any) -> list[Charged]:
+    unanswered: list[Charged] = []
+    request.META[UNANSWERED_KEY] = unanswered
+    return unanswered

@@ -1,0 +1,43 @@
+"""The view decorator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack, cast
+
+from asgiref.sync import iscoroutinefunction
+
+from .. import AsyncRateLimiter, RateLimiter
+from .._http.gate import Options
+from . import _charging
+from ._settings import ViewGate
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+def rate_limit(
+    limiter: RateLimiter | AsyncRateLimiter | None = None, **options: Unpack[Options]
+) -> Callable[[View], View]:
+    """Charge each call of a view. Its lease is `request.META["shardgate.lease"]`."""
+    gate = ViewGate(limiter, options)
+
+    def decorate(view: View) -> View:
+        if isinstance(view, type):
+            raise TypeError(f"decorate {view.__name__}.as_view(), or use method_decorator")
+
+        def blocking(request: Any, *args: Any, **kwargs: Any) -> Any:
+            get_response = functools.partial(view, request, *args, **kwargs)
+            return _charging.respond(gate.get(), _checked(request), get_response)
+
+        async def awaited(request: Any, *args: Any, **kwargs: Any) -> Any:
+            get_response = functools.partial(view, request, *args, **kwargs)
+            return await _charging.respond_async(gate.get(), _checked(request), get_response)
+
+        return cast(View, functools.wraps(view)(awaited if iscoroutinefunction(view) else blocking))
+
+    return decorate
+
+
+def _checked(request: Any) -> Any:
+    if not hasattr(request, "META"):
+        raise TypeError("rate_limit was not given a request: on a method, use method_decorator")
+    return request

@@ -1,0 +1,151 @@
+"""What only Django has: its setting, its class-based views and its streams."""
+
+import asyncio
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.wsgi import WSGIHandler
+from django.http import Http404, HttpResponse, StreamingHttpResponse
+from django.test import RequestFactory, override_settings
+from django.utils.decorators import method_decorator
+from django.views import View
+
+from shardgate import Limit, rate_limited
+from shardgate.django import RateLimitMiddleware, rate_limit, throttle_class, user_key
+from tests.support.web_apps import DEFAULTS, PEER, asgi_get, django_site, django_view, wsgi_get
+
+SLOTS = {"resource": "r", "consume": {"streams": 1}, "key": lambda request: "e"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"RESOURCE": "api"}, "Did you mean 'resource'"),
+        ({"resource": "api"}, "needs 'consume'"),
+        ({"key": "shardgate.django.user_key"}, "needs 'resource' and 'consume'"),
+        (DEFAULTS | {"key": "shardgate.django.users_key"}, r"\['key'\].*users_key"),
+        (DEFAULTS | {"exempt_paths": "/health"}, "exempt_paths must be a list"),
+    ],
+    ids=str,
+)
+def test_a_bad_setting_stops_the_start_and_says_why(sandbox, setting, message):
+    with (
+        override_settings(SHARDGATE={"limiter": sandbox.limiter(), **setting}),
+        pytest.raises(ImproperlyConfigured, match=message),
+    ):
+        RateLimitMiddleware(django_view)
+
+
+def test_mistakes_in_wiring_are_named(sandbox):
+    with pytest.raises(ImproperlyConfigured, match="pass a limiter"):
+        rate_limit(**DEFAULTS)
+    with pytest.raises(ImproperlyConfigured, match="AuthenticationMiddleware before"):
+        user_key(RequestFactory().get("/"))
+    limit = rate_limit(sandbox.limiter(), **DEFAULTS)
+    with pytest.raises(TypeError, match="as_view"):
+        limit(View)
+    with pytest.raises(TypeError, match="method_decorator"):
+        limit(lambda self, request: None)(View(), None)
+
+
+def test_a_view_takes_the_site_s_limiter_and_proxies_but_not_its_exemptions(sandbox):
+    charged = []
+    with override_settings(SHARDGATE={"limiter": sandbox.limiter()}):
+        view = rate_limit(**DEFAULTS, limits=iter([Limit.per_day("rpm", 1)]))(django_view)
+    site = {
+        "limiter": sandbox.limiter(on_event=lambda event: charged.append(event.entity_id)),
+        "trusted_proxies": [PEER],
+        "exempt_networks": ["198.51.100.0/24"],
+    }
+    app = django_site(WSGIHandler, view, SHARDGATE=DEFAULTS | site)
+    replies = [wsgi_get(app, [("X-Forwarded-For", "198.51.100.7")]) for _ in range(2)]
+    assert ([reply.status_code for reply in replies], charged) == ([200, 429], ["198.51.100.7"] * 2)
+
+
+def test_class_based_views_and_the_plain_decorator_answer_429(sandbox):
+    limiter = sandbox.limiter()
+
+    @method_decorator(rate_limit(limiter, **DEFAULTS, key=lambda request: "a"), name="dispatch")
+    class Page(View):
+        def get(self, request):
+            return HttpResponse()
+
+    plain = rate_limited(limiter, lambda request: "b" * 1100, **DEFAULTS)(django_view)
+    for view in (Page.as_view(), plain):
+        app = django_site(WSGIHandler, view)
+        assert [wsgi_get(app).status_code for _ in range(3)] == [200, 200, 429]
+
+
+def test_without_the_middleware_a_view_that_raises_keeps_its_charge(sandbox):
+    view = rate_limit(sandbox.limiter(), **DEFAULTS, refund_if=lambda status: True)(django_view)
+    with pytest.raises(Http404):
+        view(RequestFactory().get("/?raises=not_found", REMOTE_ADDR=PEER))
+    assert sandbox.admin().status(PEER, "api").limits["rpm"].balance == 1
+
+
+def test_a_throttle_that_refuses_spares_the_next_one_s_tokens(sandbox):
+    from rest_framework.views import APIView
+
+    limiter = sandbox.limiter()
+
+    class Report(APIView):
+        throttle_classes = (
+            throttle_class(limiter, resource="api", consume={"rpm": 2}),
+            throttle_class(limiter, **DEFAULTS, key=lambda request: "second"),
+        )
+        get = staticmethod(django_view)
+
+    app = django_site(WSGIHandler, Report.as_view())
+    assert [wsgi_get(app).status_code for _ in range(2)] == [200, 429]
+    assert sandbox.admin().status("second", "api").limits["rpm"].balance == 1
+
+
+@pytest.fixture
+def free_slots(sandbox):
+    admin = sandbox.admin()
+    admin.set_limits([Limit.concurrent("streams", 1)], resource="r")
+    return lambda: admin.status("e", "r").limits["streams"].balance
+
+
+@pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
+@pytest.mark.parametrize("is_async", [False, True], ids=["iterator", "async iterator"])
+@pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
+@pytest.mark.parametrize(("handler", "get"), [(WSGIHandler, wsgi_get), (ASGIHandler, asgi_get)])
+def test_a_stream_holds_its_slot_to_the_last_byte_though_it_is_refunded(
+    sandbox, free_slots, handler, get, limiter, is_async
+):
+    def chunks():
+        yield f"{free_slots():g}"
+
+    async def async_chunks():
+        yield f"{free_slots():g}"
+
+    def view(request):
+        return StreamingHttpResponse(async_chunks() if is_async else chunks())
+
+    setting = SLOTS | {"limiter": getattr(sandbox, limiter)(), "refund_if": bool}
+    assert get(django_site(handler, view, SHARDGATE=setting)).text == "0"
+    assert free_slots() == 1
+
+
+def test_a_slot_is_freed_by_an_error_a_close_and_a_hang_up(sandbox, free_slots):
+    limit, request = rate_limit(sandbox.limiter(), **SLOTS), RequestFactory().get("/")
+    with pytest.raises(ZeroDivisionError):
+        limit(lambda request: 1 / 0)(request)
+    assert free_slots() == 1
+    response = limit(lambda request: StreamingHttpResponse(iter("ab")))(request)
+    assert free_slots() == 0
+    response.close()
+    assert free_slots() == 1
+
+    async def hang_up():
+        async def view(request):
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+
+        await rate_limit(sandbox.async_limiter(), **SLOTS)(view)(request)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(hang_up())
+    assert free_slots() == 1
