@@ -1,0 +1,88 @@
+import json
+
+import httpx2
+import pytest
+
+from shardgate.httpx import LLMTokens
+
+TOKENS = LLMTokens(total="all", input="in", output="out", requests="calls")
+
+
+def post(path="/v1/chat/completions", **body):
+    return httpx2.Request("POST", f"http://upstream{path}", json=body)
+
+
+def counts(amounts):
+    assert amounts is None or amounts["all"] == min(amounts["in"] + amounts["out"], 10**15)
+    return amounts and (amounts["in"], amounts["out"])
+
+
+IMAGE = {"url": "data:image/png;base64," + "A" * 10**6}
+
+
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        (post(prompt="word" * 100, max_tokens=50), (100, 50)),
+        (post(prompt="\u8a9e" * 100, max_completion_tokens=50, n=3), (100, 150)),
+        (post("/v1/responses", input="word", instructions="word"), (2, 1024)),
+        (post("/v1/embeddings", input=[[1, 2, 3], [4]]), (4, 0)),
+        (post(messages=[IMAGE], max_tokens=1), (1601, 1)),
+        (post(messages=[{"data": "A" * 10**6}], max_tokens=1), (1601, 1)),
+        (post(messages=[{"text": "A" * 10**6}], max_tokens=1), (250_001, 1)),
+        (post(prompt="word", max_tokens=-5, n="many"), (1, 1024)),
+        (post(prompt="word", max_tokens=10**30), (1, 10**15)),
+        (post("/v1/messages/count_tokens", messages=["word"]), (0, 0)),
+        (post("/v1/batches", input_file_id="f"), (0, 0)),
+        (httpx2.Request("GET", "http://upstream/v1/models"), (0, 0)),
+        (httpx2.Request("POST", "http://upstream/v1/files", files={"file": b"x"}), (0, 0)),
+    ],
+)
+def test_an_estimate_is_the_prompt_s_length_and_the_longest_answer(request_, expected):
+    estimate = TOKENS.estimate(request_)
+    assert (counts(estimate), estimate["calls"]) == (expected, 1)
+
+
+def reply(usage, request=None, status=200):
+    return httpx2.Response(status, json={"usage": usage}, request=request or post())
+
+
+def stream(*events):
+    text = "".join(f"data: {json.dumps(event)}\r\n\r\n" for event in events)
+    headers = {"Content-Type": "text/event-stream; charset=utf-8"}
+    return httpx2.Response(200, headers=headers, text=text, request=post())
+
+
+USAGE = {"prompt_tokens": 3, "completion_tokens": 4}
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        (reply(USAGE), (3, 4)),
+        (reply({"prompt_tokens": 3}, post("/v1/embeddings")), (3, 0)),
+        (reply({"prompt_tokens": 3}), None),
+        (reply(USAGE | {"completion_tokens": -4}), None),
+        (reply(None), None),
+        (reply(USAGE, status=500), None),
+        (reply(USAGE, httpx2.Request("GET", "http://upstream/v1/responses/1")), None),
+        (httpx2.Response(200, content=b"\xff[", request=post()), None),
+        (stream({"choices": [{"delta": {"content": '"usage"'}}]}), None),
+        (stream({"choices": [{"finish_reason": None}], "usage": USAGE}), None),
+        (stream({"choices": [{"finish_reason": "stop"}], "usage": USAGE}), (3, 4)),
+    ],
+)
+def test_only_a_call_s_own_final_usage_replaces_its_estimate(response, expected):
+    assert counts(TOKENS.used(response)) == expected
+
+
+def test_reads_of_anthropic_s_cache_can_be_left_out():
+    usage = {"input_tokens": 1, "output_tokens": 2, "cache_read_input_tokens": 100}
+    assert LLMTokens(total="t").used(reply(usage)) == {"t": 103}
+    assert LLMTokens(total="t", count_cache_reads=False).used(reply(usage)) == {"t": 3}
+
+
+@pytest.mark.parametrize("names", [{}, {"input": "t", "output": "t"}, {"total": "a b"}], ids=str)
+def test_each_count_needs_a_name_of_its_own(names):
+    with pytest.raises(ValueError, match="name"):
+        LLMTokens(**names)
