@@ -1,0 +1,5 @@
+import os
+
+from shardgate import RateLimiter
+
+limiter = RateLimiter(os.environ["SHARDGATE_TABLE"], timeout=10)
