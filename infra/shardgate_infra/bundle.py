@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Final
 
+from shardgate_core.extras import require
+
 # All pure Python, so any machine builds for any architecture. The runtime provides boto3.
 MODULES: Final = (
     "shardgate_aggregator",
@@ -28,11 +30,9 @@ def bundled_code() -> Iterator[Path]:
 
 
 def _copy_module(name: str, target: Path) -> None:
+    require("cdk", name)
     spec = find_spec(name)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(
-            f"the aggregator's bundle needs {name}: pip install 'shardgate[cdk]'", name=name
-        )
+    assert spec and spec.origin
     source = Path(spec.origin)
     if spec.submodule_search_locations is None:
         shutil.copyfile(source, target / source.name)

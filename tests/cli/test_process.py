@@ -36,7 +36,7 @@ def test_a_missing_extra_is_named_in_one_line(module, extra):
     done = subprocess.run(command("demo", hide=module), capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     [line] = done.stderr.splitlines()
-    assert f"pip install 'shardgate[{extra}]'" in line
+    assert f"pip install '.[{extra}]'" in line
 
 
 def test_the_demo_grows_and_merges_within_the_limit_and_stops_what_it_started(tmp_path):

@@ -162,7 +162,7 @@ def test_the_fixture(shardgate_sandbox):
         ("", ["2 passed"]),
         (
             "from shardgate_core import extras; extras.find_spec = lambda name: None",
-            ["1 passed, 1 error", "pip install 'shardgate[local]'"],
+            ["1 passed, 1 error", "pip install '.[local]'"],
         ),
     ],
     ids=["with the extra", "without it"],

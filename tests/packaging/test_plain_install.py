@@ -74,7 +74,7 @@ def test_each_missing_extra_is_named(home):
     commands["cli"] = (home / "bin/shardgate", "--help")
     results = {extra: run(*command, cwd=home, check=False) for extra, command in commands.items()}
     assert all(done.returncode for done in results.values())
-    assert [e for e, done in results.items() if f"shardgate[{e}]" not in done.stderr] == []
+    assert [e for e, done in results.items() if f"'.[{e}]'" not in done.stderr] == []
 
 
 def test_the_wheel_holds_four_typed_packages_and_needs_little(home):
