@@ -6,6 +6,12 @@ GATES = """
 gates:
   keys: {resource: r, consume: {n: 40}, api_key: Authorization, trusted_proxies: [127.0.0.1]}
   shared: {resource: r, consume: {n: 60}, entity_id: 007, refuse_with_403: true}
+  real:
+    resource: r
+    consume: {n: 1}
+    trusted_proxies: [127.0.0.1]
+    client_header: X-Real-IP
+    exempt_networks: [10.0.0.0/8]
   typo: {resource: r, consume: {m: 1}, entity_id: private-name}
 """
 TOKEN = {"X-Shardgate-Token": "secret"}
@@ -40,6 +46,13 @@ def test_the_token_is_never_taken_for_a_client_s_key(call, box):
     assert spent(box) == {"203.0.113.9": 40}
 
 
+def test_a_gate_may_read_another_header_and_exempt_a_network(call, box):
+    for address in ("203.0.113.9", "10.1.2.3"):
+        headers = TOKEN | {"X-Real-IP": address, "X-Forwarded-For": "10.0.0.1"}
+        assert call("/v1/check/real", headers=headers).status_code == 200
+    assert spent(box) == {"203.0.113.9": 1}
+
+
 def test_for_nginx_a_refusal_is_a_403_that_carries_its_status(call, box):
     _, refused = (call("/v1/check/shared") for _ in range(2))
     assert (refused.status_code, refused.headers["X-Shardgate-Status"]) == (403, "429")
@@ -65,6 +78,8 @@ def test_a_mistake_is_logged_and_not_shown_to_the_gateway_s_client(call, caplog)
         ("a: {resource: r, consume: {n: 1}, api_key: true}", "the name of a header"),
         ("a: {resource: r, consume: {n: 1}, api_key: K, entity_id: e}", "not both"),
         ("a: {resource: r, consume: {n: 1}, trusted_proxies: [nginx]}", "nginx"),
+        ("a: {resource: r, consume: {n: 1}, client_header: X-Real-IP}", "needs trusted_proxies"),
+        ("a: {resource: r, consume: {n: 1}, exempt_networks: [office]}", "office"),
     ],
 )
 def test_a_fault_in_the_file_is_named_with_its_line(new_client, gate, words):
