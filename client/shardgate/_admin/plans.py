@@ -13,7 +13,8 @@ from shardgate_core.errors import ConfigurationError
 from shardgate_core.keys import Item, Kind, escape, item_key, partition, unescape
 from shardgate_core.schema import FORMAT_VERSION
 
-from .._model.limit import Limit, limit_to_json
+from .._model.limit import Limit
+from .._model.limit_json import limit_to_json
 from .._model.validation import suggestion
 from .._policy.documents import EVERY_RESOURCE, Document, Level, Scope, Subject
 from . import audit, family, policies, stored_limits

@@ -9,7 +9,8 @@ from shardgate_core.effects import Flow
 from shardgate_core.keys import POLICY_SORT_KEY, BucketKey, Item, Kind
 from shardgate_core.schema import BY_RESOURCE_INDEX
 
-from .._model.limit import Limit, limit_to_json
+from .._model.limit import Limit
+from .._model.limit_json import limit_to_json
 from .._policy import documents
 from .._policy.chain import Chain, ChainKey, missing_subjects
 from .._policy.documents import Document, Level, Scope, Subject

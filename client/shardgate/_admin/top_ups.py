@@ -15,7 +15,7 @@ from shardgate_core.table import Table
 from shardgate_core.units import from_nano, to_json
 
 from .._bucket.buckets import Buckets
-from .._model.limit import rule_at
+from .._model.rules import rule_at
 from .._model.settings import Settings
 from .._model.validation import suggestion
 from .._policy.cache import PolicyCache, PolicyLoader

@@ -107,9 +107,7 @@ def _try(context: Context, request: Request) -> Flow[_Attempt]:
                 # Any number may have waited for another's read, as they made no call of their own.
                 began = yield from _take_turn(context, request, must_queue=True)
         if chain.caps:
-            return (
-                yield from _try_with_slots(context, request, _Attempt(None, chain, claims, paid))
-            )
+            return (yield from _try_with_slots(context, request, chain, claims, paid))
         results = yield from _reserve(context, request, claims, paid)
         return _Attempt(failure_of(results), chain, claims, results)
     finally:
@@ -117,9 +115,13 @@ def _try(context: Context, request: Request) -> Flow[_Attempt]:
             context.turns.note_duration(env.monotonic() - began)
 
 
-def _try_with_slots(context: Context, request: Request, attempt: _Attempt) -> Flow[_Attempt]:
-    _, chain, claims, paid, _ = attempt
-    assert chain is not None
+def _try_with_slots(
+    context: Context,
+    request: Request,
+    chain: Chain,
+    claims: Sequence[TokenClaim],
+    paid: Mapping[TokenClaim, Result],
+) -> Flow[_Attempt]:
     now_ms, holdings = context.env.now_ms(), []
     try:
         holdings = context.slots.wanted(chain, request.demand)
@@ -127,10 +129,10 @@ def _try_with_slots(context: Context, request: Request, attempt: _Attempt) -> Fl
         known = {c: no for c in claims if c not in paid and (no := c.known_refusal(now_ms))}
         if known:
             refused_so = {claim: Result(failure=refusal) for claim, refusal in known.items()}
-            return attempt._replace(failure=failure_of(refused_so), results={**paid, **refused_so})
+            return _Attempt(failure_of(refused_so), chain, claims, {**paid, **refused_so})
         yield from context.slots.take(holdings, request.deadline)
     except (ShardgateError, NoSlot) as error:
-        return attempt._replace(failure=error, holdings=holdings)
+        return _Attempt(error, chain, claims, paid, holdings)
     finally:
         request.cost = request.cost.plus(Cost(sum(each.calls for each in holdings), "fast"))
     results = yield from _reserve(context, request, claims, paid)

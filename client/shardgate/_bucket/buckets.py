@@ -8,12 +8,12 @@ waits only until its own deadline. Refunds have a lane apart, so that a refused 
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from shardgate_core.effects import Flow, Signal, Spawn, Wait
 from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.keys import BucketKey
-from shardgate_core.table import Environment, Table
+from shardgate_core.table import GRACE_SECONDS, Environment, Table
 
 from .._model.settings import Settings
 from .._policy.cache import PolicyLoader
@@ -27,9 +27,6 @@ from .repository import Repository
 from .withdrawals import Cost, Result, Withdrawal
 
 logger = logging.getLogger("shardgate")
-
-# A moment's grace lets a batch that ends at the same deadline say what went wrong.
-_GRACE_SECONDS: Final = 0.005
 
 
 class _Refund(NamedTuple):
@@ -63,7 +60,7 @@ class Buckets:
             self._withdrawal_lanes[spec] = []
             yield Spawn(self._serve_withdrawals(spec))
         self._withdrawal_lanes[spec].append(withdrawal)
-        yield Wait(withdrawal.done, withdrawal.deadline + _GRACE_SECONDS)
+        yield Wait(withdrawal.done, withdrawal.deadline + GRACE_SECONDS)
         if withdrawal.done.is_set:
             result: Result = withdrawal.done.value
             if not isinstance(result.failure, Exception) and self.is_due_to_merge(spec):

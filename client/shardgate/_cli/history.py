@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 import typer
 
 from .. import AuditEntry, Limit
-from .._model.limit import limit_from_json
+from .._model.limit_json import limit_from_json
 from .._model.validation import to_datetime
 from . import output
 from .options import Moment, OnlyEntity, OnlyResource, moment, options_of

@@ -29,7 +29,8 @@ from shardgate_core.keys import (
 from shardgate_core.schema import FORMAT_VERSION, NEWEST_FORMAT
 from shardgate_core.table import Table
 
-from .._model.limit import Limit, limit_from_json, limit_to_json, needs_format_2
+from .._model.limit import Limit
+from .._model.limit_json import limit_from_json, limit_to_json, needs_format_2
 
 # The key, within a document, of the level that applies to each resource separately.
 EVERY_RESOURCE: Final = ""

@@ -9,7 +9,8 @@ from typing import Final, NamedTuple, Self
 
 from shardgate_core.state import Amounts
 
-from .._model.limit import Limit, rule_name
+from .._model.limit import Limit
+from .._model.rules import rule_name
 
 # No limit's name starts with either.
 _SPARED: Final = "~"

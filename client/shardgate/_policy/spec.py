@@ -14,16 +14,9 @@ from shardgate_core.state import NEVER_MS, Amounts, BucketState, Rule, Sizing
 from shardgate_core.table import Table
 
 from .._model.errors import KILL_SWITCH, Cause, ResourceDisabled
-from .._model.limit import (
-    MAX_LIMITS_PER_BUCKET,
-    Limit,
-    has_slots,
-    is_zero,
-    largest_capacity,
-    limit_to_json,
-    rule_at,
-    rule_name,
-)
+from .._model.limit import MAX_LIMITS_PER_BUCKET, Limit
+from .._model.limit_json import limit_to_json
+from .._model.rules import has_slots, is_zero, largest_capacity, rule_at, rule_name
 from .documents import (
     EVERY_RESOURCE,
     SYSTEM,

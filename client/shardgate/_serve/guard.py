@@ -9,7 +9,8 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._http.problems import plain_problem
+from .. import RateLimiterUnavailable
+from .._http.problems import plain_problem, problem_for
 from .answers import respond
 from .backlog import Backlog
 from .metrics import Metrics
@@ -21,7 +22,7 @@ _TOKEN_HEADER: Final = b"x-shardgate-token"
 _UNAUTHORIZED: Final = plain_problem(
     401, "Send SHARDGATE_SERVE_TOKEN as a bearer token.", {"WWW-Authenticate": "Bearer"}
 )
-_OVERLOADED: Final = plain_problem(503, "Rate limits cannot be checked at the moment.")
+_OVERLOADED: Final = problem_for(RateLimiterUnavailable("overloaded"), legacy_headers=False)
 _CHECKS: Final = CHECK_PATH.removesuffix("{gate}")
 # The others finish work that has begun.
 _SHED_PATHS: Final = ("/v1/acquire", _CHECKS)

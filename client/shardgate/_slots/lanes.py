@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Final
 
 from shardgate_core.effects import Flow, Signal, Spawn, Wait
 from shardgate_core.errors import RateLimiterUnavailable
-from shardgate_core.table import Environment, Table
+from shardgate_core.table import GRACE_SECONDS, Environment, Table
 
 from .._model.lru import Lru
 from . import items
 from .holding import Holding
 from .items import MOST_HOLDERS_IN_A_WRITE, Holder, Holders, SlotKey
-
-# A moment's grace lets a write that ends at the same deadline say what went wrong.
-_GRACE_SECONDS: Final = 0.005
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +52,7 @@ class Lanes:
         """Afterwards the holding is open, or refused."""
         job = _Job(holding, deadline, cap)
         (yield from self._lane_of(holding.key)).takes.append(job)
-        yield from self._await(job, deadline + _GRACE_SECONDS)
+        yield from self._await(job, deadline + GRACE_SECONDS)
 
     def free(self, holding: Holding, deadline: float) -> Flow[None]:
         """It has a `timeout` of its own, however long its caller waits."""

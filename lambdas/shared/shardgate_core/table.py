@@ -13,6 +13,9 @@ from .replies import Outcome, Reply
 from .schema import ESSENTIAL_ATTRIBUTE, FORMAT_ATTRIBUTE, NEWEST_FORMAT
 from .state import Writer
 
+# Whoever waits for a shared write allows this past its deadline, to hear what went wrong.
+GRACE_SECONDS: Final = 0.005
+
 _BATCH_GET_KEYS: Final = 100
 _FIRST_BACKOFF_SECONDS: Final = 0.01
 _LONGEST_BACKOFF_SECONDS: Final = 0.25

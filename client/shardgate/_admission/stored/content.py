@@ -14,7 +14,7 @@ from shardgate_core.table import Table
 
 from ..._bucket.receipts import Receipt, recalled_state
 from ..._model.amounts import sum_amounts
-from ..._model.limit import limit_from_json, limit_to_json
+from ..._model.limit_json import limit_from_json, limit_to_json
 from ..._policy.chain import Chain, ChainKey, Link
 from ..._policy.measures import Measures, Meter
 from ..._slots.holding import Holding

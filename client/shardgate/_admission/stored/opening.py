@@ -18,7 +18,7 @@ from shardgate_core.table import Table
 
 from ..._bucket.withdrawals import Cost
 from ..._model.errors import LeaseConflict, UnknownLease
-from ..._model.limit import limit_to_json
+from ..._model.limit_json import limit_to_json
 from ..._model.validation import to_ms
 from .. import adjustment
 from ..admission import admit_unanswered
