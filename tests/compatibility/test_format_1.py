@@ -1,21 +1,16 @@
 """A table written in format 1 opens whole. The dump is never edited."""
 
-import json
-from pathlib import Path
-
 import pytest
 
 from shardgate import Entity, Limit, ResourceDisabled
+from tests.compatibility.dumps import load
 
 KEY, MODEL = "key#1%", "openai/gpt-4o"
 
 
 @pytest.fixture
 def w(stores):
-    for line in Path(__file__).with_name("format-1.jsonl").read_text().splitlines():
-        stores.dynamodb.put_item(TableName=stores.table, Item=json.loads(line))
-    stores.clock.set("2035-01-08T13:00Z")  # when it was dumped
-    return stores
+    return load(stores, "format-1.jsonl")
 
 
 def test_policy_entities_and_audit(w):
