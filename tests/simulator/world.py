@@ -1,11 +1,8 @@
 """One run: a seed's scenario, played to its end under the oracle."""
 
 import hashlib
-import itertools
-import logging
 import random
 import zlib
-from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,15 +12,13 @@ from shardgate_core import demand
 from shardgate_core.keys import BUCKET_SORT_KEY
 from tests.simulator.admins import Operator, scaled
 from tests.simulator.callers import Client
-from tests.simulator.network import Network
 from tests.simulator.oracle.oracle import Oracle
-from tests.simulator.oracle.violation import Violation
 from tests.simulator.rivals import Rivals
-from tests.simulator.scenario import GUESTS, LONER, REPLICA_LAG_MS, draw_scenario
+from tests.simulator.scenario import GUESTS, LONER, draw_scenario
 from tests.simulator.spared import noting_spared
+from tests.simulator.stage import Stage
 from tests.simulator.store import Store, decoding_once, key_of
 from tests.simulator.stream import StreamShard
-from tests.simulator.timeline import Timeline
 
 _STREAM_SHARDS = 2
 
@@ -33,38 +28,23 @@ def simulate(seed, *, trace=None, short_cut=True, **overrides):
     rng = random.Random(seed)
     scenario = replace(draw_scenario(rng), **overrides)
     world = World(scenario, rng, Store(short_cut=short_cut), trace)
-    logger = logging.getLogger("shardgate")
-    logger.addFilter(world.on_log_record)
-    try:
-        with (
-            decoding_once(),
-            noting_spared(world.oracle.spared) if scenario.has_shadows else nullcontext(),
-            patch.object(demand, "COOLING_MS", scenario.cooling_seconds * 1000),
-        ):
-            world.run()
-    except Violation as violation:
-        changes = "".join(f' --set "{name}={value!r}"' for name, value in overrides.items())
-        violation.add_note(f"replay it with: python -m tests.simulator replay {seed}{changes}")
-        raise
-    finally:
-        logger.removeFilter(world.on_log_record)
-        world.store.close()
+    changes = "".join(f' --set "{name}={value!r}"' for name, value in overrides.items())
+    with (
+        world.playing(f"{seed}{changes}"),
+        decoding_once(),
+        noting_spared(world.oracle.spared) if scenario.has_shadows else nullcontext(),
+        patch.object(demand, "COOLING_MS", scenario.cooling_seconds * 1000),
+    ):
+        world.run()
     return world
 
 
-class World:
+class World(Stage):
     def __init__(self, scenario, rng, store, trace):
-        self.scenario = scenario
-        self.rng = rng
-        self.store = store
-        self.counts = Counter()
-        self.timeline = Timeline(scenario.start_seconds)
+        super().__init__(scenario, rng, store, trace)
         self.inline_limits = (scaled(scenario.limits[0], 0.5),)
         self.oracle = Oracle(scenario, self.timeline, self.inline_limits, self.counts)
-        self.network = Network(self)
-        self._trace = trace
         self._digest = hashlib.blake2s(digest_size=8)
-        self._numbers = itertools.count()
         self._stream = [StreamShard(self, f"aggregator-{n}") for n in range(_STREAM_SHARDS)]
         self._clients = [self._new(Client) for _ in range(scenario.clients)]
         self.operators = [self._new(Operator) for _ in range(scenario.operators)]
@@ -96,10 +76,6 @@ class World:
             check = partial(self.oracle.usage.check_report, entity_id, resource)
             self.operators[0].read_usage(entity_id, resource, check)
         self._settle()
-
-    def log(self, *words):
-        if self._trace:
-            self._trace(self.timeline.seconds, words)
 
     def crash(self, process):
         process.crashed = True
@@ -141,10 +117,6 @@ class World:
     def _set_faults(self, on):
         self.network.fault_rate = self.scenario.fault_rate * on
         self.network.key_writes_per_second = self.scenario.key_writes_per_second * on
-
-    def _settle(self):
-        self.timeline.run()
-        self.timeline.seconds += REPLICA_LAG_MS / 1000
 
     def _arrive(self, callers_left):
         rng, scenario = self.rng, self.scenario

@@ -1,9 +1,7 @@
 """A world of jobs that pass between processes, under one organisation's cap and its pauses."""
 
-import itertools
 import logging
 import random
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -25,12 +23,11 @@ from tests.simulator.jobs.oracle import (
     is_shard,
 )
 from tests.simulator.jobs.workers import RESOURCE, Worker
-from tests.simulator.network import Network
 from tests.simulator.oracle.violation import Violation
 from tests.simulator.process import Process
-from tests.simulator.scenario import NAMESPACE, REPLICA_LAG_MS, draw_scenario
+from tests.simulator.scenario import NAMESPACE, draw_scenario
+from tests.simulator.stage import Stage
 from tests.simulator.store import Store
-from tests.simulator.timeline import Timeline
 from tests.simulator.units import TOKEN
 
 _QUOTA = Limit.quota(QUOTA_NAME, 10**6, reset="year")
@@ -43,27 +40,14 @@ def simulate_jobs(seed, *, trace=None, jobs=_JOBS, **overrides):
     rng = random.Random(seed)
     scenario = replace(draw_scenario(rng), key_writes_per_second=0, **overrides)
     world = JobsWorld(scenario, rng, trace)
-    logger = logging.getLogger("shardgate")
-    logger.addFilter(world.on_log_record)
-    try:
+    with world.playing(f"--jobs {seed}"):
         world.run(jobs)
-    except Violation as violation:
-        violation.add_note(f"replay it with: python -m tests.simulator replay --jobs {seed}")
-        raise
-    finally:
-        logger.removeFilter(world.on_log_record)
-        world.store.close()
     return world
 
 
-class JobsWorld:
+class JobsWorld(Stage):
     def __init__(self, scenario, rng, trace):
-        self.scenario = scenario
-        self.rng = rng
-        self.store = Store()
-        self.counts = Counter()
-        self.timeline = Timeline(scenario.start_seconds)
-        self.network = Network(self)
+        super().__init__(scenario, rng, Store(), trace)
         self.hold_seconds = rng.choice([3, 10])
         self._cap = Limit.concurrent(
             "streams", rng.choice([1, 3, 8]), hold_seconds=self.hold_seconds
@@ -71,8 +55,6 @@ class JobsWorld:
         self.jobs = JobChecks(self)
         self.slots = SlotChecks(self, self._cap.amount, self.hold_seconds * 1000)
         self.pauses = PauseChecks(self)
-        self._trace = trace
-        self._numbers = itertools.count()
         self._workers = [self._new_worker() for _ in range(max(2, scenario.clients))]
 
     def run(self, job_count):
@@ -88,10 +70,6 @@ class JobsWorld:
         self.network.fault_rate = 0
         self._administer(self._check_balance)
         self._settle()
-
-    def log(self, *words):
-        if self._trace:
-            self._trace(self.timeline.seconds, words)
 
     def crash(self, process):
         process.crashed = True
@@ -162,7 +140,3 @@ class JobsWorld:
     def _check_balance(self, context):
         quota = (yield from buckets.status(context, _ORG_BUCKET)).limits[QUOTA_NAME]
         self.jobs.check_at_end((quota.capacity - quota.balance) * TOKEN)
-
-    def _settle(self):
-        self.timeline.run()
-        self.timeline.seconds += REPLICA_LAG_MS / 1000

@@ -5,7 +5,7 @@ from collections import Counter
 from decimal import Decimal
 from urllib.parse import unquote
 
-from shardgate._model.limit import limit_to_json
+from shardgate._model.limit_json import limit_to_json
 from shardgate_core import codec
 from shardgate_core.keys import BUCKET_SORT_KEY, POLICY_SORT_KEY
 from tests.simulator.oracle.bucket import BucketModel
