@@ -36,9 +36,9 @@ bench: .venv/bench.stamp
 # Needs uv. Nothing else does.
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 lock:
-	$(LOCK) requirements/dev.in --all-extras -o requirements/dev.txt
-	$(LOCK) requirements/demo.in --extra cli --extra local -c requirements/dev.txt -o requirements/demo.txt
-	$(LOCK) requirements/demo.in requirements/bench.in --extra async --extra local --extra serve -c requirements/dev.txt -o requirements/bench.txt
+	$(LOCK) requirements/demo.in requirements/dev.in --extra async --extra cdk --extra otel --extra serve -o requirements/dev.txt
+	$(LOCK) requirements/demo.in --extra aggregator --extra cli -c requirements/dev.txt -o requirements/demo.txt
+	$(LOCK) requirements/demo.in requirements/bench.in --extra aggregator --extra async --extra serve -c requirements/dev.txt -o requirements/bench.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""The wheel with no extras, in an environment that holds nothing else."""
+"""The wheel, in an environment that holds nothing else."""
 
 import os
 import subprocess
@@ -28,6 +28,20 @@ try:
     asyncio.run(shardgate.AsyncRateLimiter("plain", timeout=60).acquire("e", "r", {"n": 1}))
 except RateLimitExceeded:
     print("refused")
+"""
+
+SANDBOX = """
+from shardgate import Limit
+from shardgate.testing import Sandbox
+
+with Sandbox() as sandbox:
+    admin = sandbox.admin()
+    admin.set_limits([Limit.quota("n", 8, reset="day")])
+    admin.grow_shards("e", "r", 4)
+    sandbox.limiter().acquire("e", "r", {"n": 5})
+    grown = admin.status("e", "r").shard_count
+    admin.shrink_shards("e", "r")
+    print(grown, admin.status("e", "r").limits["n"].available)
 """
 
 
@@ -94,3 +108,12 @@ def test_the_wheel_holds_four_typed_packages_and_needs_little(home):
         "urllib3",
     }
     assert installed - with_boto3 == {"shardgate", "cronsim", "tzdata"}
+
+
+def test_the_local_extra_installs_beside_aioboto3_and_its_emulator_works(home, tmp_path):
+    """Every other test has a later emulator than this extra's."""
+    [wheel] = home.glob("*.whl")
+    pip = sys.executable, "-m", "pip", "--disable-pip-version-check", "install", "--no-compile"
+    run(*pip, "--target", tmp_path, f"{wheel}[async,local]", "aioboto3==15.5.0", cwd=home)
+    done = run(home / "bin/python", "-c", SANDBOX, cwd=home, PYTHONPATH=str(tmp_path))
+    assert done.stdout == "4 3\n"
