@@ -190,9 +190,9 @@ class _Builder:
     def document(self) -> Node:
         documents = (node for node in self._nodes(depth=0) if not node.is_null)
         if (first := next(documents, None)) is None:
-            raise FileError(f"{self._source}: the file is empty; write {{}} to mean no limits")
+            raise FileError(f"{self._source}: the file is empty; write {{}} if that is meant")
         for second in documents:
-            raise second.error("a second document starts here, and a limits file holds one")
+            raise second.error("a second document starts here, and the file may hold only one")
         return first
 
     def _nodes(self, depth: int) -> Iterator[Node]:
