@@ -30,6 +30,10 @@ IMAGE = {"url": "data:image/png;base64," + "A" * 10**6}
         (post(messages=[IMAGE], max_tokens=1), (1601, 1)),
         (post(messages=[{"data": "A" * 10**6}], max_tokens=1), (1601, 1)),
         (post(messages=[{"text": "A" * 10**6}], max_tokens=1), (250_001, 1)),
+        (post(input=[{"result": "A" * 10**6}], max_tokens=1), (1602, 1)),
+        (post(input=[{"encrypted_content": "A-_" * 10**5}], max_tokens=1), (1605, 1)),
+        (post(prompt="", response_format={"a": "word" * 99}, max_tokens=1), (100, 1)),
+        (post("/v1/audio/speech", input="word"), (1, 0)),
         (post(prompt="word", max_tokens=-5, n="many"), (1, 1024)),
         (post(prompt="word", max_tokens=10**30), (1, 10**15)),
         (post("/v1/messages/count_tokens", messages=["word"]), (0, 0)),
@@ -43,30 +47,41 @@ def test_an_estimate_is_the_prompt_s_length_and_the_longest_answer(request_, exp
     assert (counts(estimate), estimate["calls"]) == (expected, 1)
 
 
-def reply(usage, request=None, status=200):
-    return httpx2.Response(status, json={"usage": usage}, request=request or post())
+ASKED = post(prompt="word")
+
+
+def reply(usage, request=None, status=200, fields=()):
+    return httpx2.Response(status, json={"usage": usage, **dict(fields)}, request=request or ASKED)
 
 
 def stream(*events):
     text = "".join(f"data: {json.dumps(event)}\r\n\r\n" for event in events)
     headers = {"Content-Type": "text/event-stream; charset=utf-8"}
-    return httpx2.Response(200, headers=headers, text=text, request=post())
+    return httpx2.Response(200, headers=headers, text=text, request=ASKED)
 
 
 USAGE = {"prompt_tokens": 3, "completion_tokens": 4}
+STEPS = [USAGE | {"type": "compaction"}, USAGE | {"type": "message"}]
 
 
 @pytest.mark.parametrize(
     ("response", "expected"),
     [
         (reply(USAGE), (3, 4)),
-        (reply({"prompt_tokens": 3}, post("/v1/embeddings")), (3, 0)),
+        (reply({"prompt_tokens": 3}, post("/v1/embeddings", input="word")), (3, 0)),
         (reply({"prompt_tokens": 3}), None),
         (reply(USAGE | {"completion_tokens": -4}), None),
         (reply(None), None),
+        (reply(USAGE, httpx2.Request("POST", "http://upstream", files={"file": b"x"})), (3, 4)),
+        (reply(USAGE | {"iterations": STEPS}), (6, 8)),
+        (reply(USAGE, post("/v1/batches/1/cancel")), None),
+        (reply(USAGE, post("/v1/chat/completions/1", metadata={})), None),
+        (reply(USAGE, fields={"status": "queued"}), None),
+        (reply(USAGE, fields={"status": "incomplete"}), (3, 4)),
+        (stream({"type": "response.created", "response": {"usage": USAGE}}), None),
         (reply(USAGE, status=500), None),
         (reply(USAGE, httpx2.Request("GET", "http://upstream/v1/responses/1")), None),
-        (httpx2.Response(200, content=b"\xff[", request=post()), None),
+        (httpx2.Response(200, content=b"\xff[", request=ASKED), None),
         (stream({"choices": [{"delta": {"content": '"usage"'}}]}), None),
         (stream({"choices": [{"finish_reason": None}], "usage": USAGE}), None),
         (stream({"choices": [{"finish_reason": "stop"}], "usage": USAGE}), (3, 4)),

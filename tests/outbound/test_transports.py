@@ -1,6 +1,7 @@
 """One contract for both transports, with both libraries."""
 
 import asyncio
+import gzip
 
 import httpx
 import httpx2
@@ -8,7 +9,7 @@ import pytest
 
 from shardgate import Limit, RateLimitExceeded
 from shardgate.asgi import hash_key
-from shardgate.httpx import AsyncRateLimitTransport, RateLimitTransport, _streams
+from shardgate.httpx import AsyncRateLimitTransport, LLMTokens, RateLimitTransport, _streams
 from tests.outbound.upstream import Upstream
 
 CHARGE = {"entity_id": "e", "resource": "r", "consume": {"n": 10, "streams": 1}}
@@ -29,7 +30,7 @@ class Rig:
         return kind(self.limiter, **CHARGE | options)
 
     def post(self, transport, status=200, headers=(), body=(b"{}",), url="http://upstream/"):
-        self._reply = status, headers, body
+        self.reply = status, headers, body
 
         async def awaited():
             async with self.library.AsyncClient(transport=transport) as client:
@@ -44,7 +45,7 @@ class Rig:
         return self.admin.status(entity_id, "r").limits[name].available
 
     def _answer(self, request):
-        status, headers, body = self._reply
+        status, headers, body = self.reply
         self.sent += 1
         if isinstance(status, Exception):
             raise status
@@ -192,6 +193,62 @@ def test_a_cancelled_request_frees_its_slot(shardgate_sandbox):
     with pytest.raises(asyncio.CancelledError):
         rig.post(rig.transport(transport=httpx2.MockTransport(hang)))
     assert (rig.balance("n"), rig.balance("streams")) == (90, 1)
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2], ids=["httpx", "httpx2"])
+def test_a_read_that_is_cancelled_frees_its_slot(shardgate_sandbox, library):
+    rig = Rig(shardgate_sandbox, library, True)
+
+    async def hang():
+        yield b"a"
+        asyncio.current_task().cancel()
+        await asyncio.Event().wait()
+
+    async def read():
+        inner = library.MockTransport(lambda request: library.Response(200, content=hang()))
+        client = library.AsyncClient(transport=rig.transport(transport=inner))
+        response = await client.send(client.build_request("GET", "http://upstream"), stream=True)
+        with pytest.raises(asyncio.CancelledError):
+            await response.aread()
+        assert rig.balance("streams") == 1
+
+    asyncio.run(read())
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2], ids=["httpx", "httpx2"])
+def test_a_compressed_body_that_is_closed_before_its_trailer_is_settled(shardgate_sandbox, library):
+    rig, packed = Rig(shardgate_sandbox, library, False), gzip.compress(b'{"n": 3}')
+    rig.reply = 200, {"Content-Encoding": "gzip"}, [packed[:-8], packed[-8:]]
+    client = library.Client(transport=rig.transport(settle=lambda response: response.json()))
+    with client.stream("GET", "http://upstream") as response:
+        assert next(response.iter_bytes()) == b'{"n": 3}'
+    assert rig.balance("n") == 97
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2], ids=["httpx", "httpx2"])
+def test_a_redirected_prompt_is_estimated_and_an_iterator_is_left_unread(
+    shardgate_sandbox, library
+):
+    class Moving(library.BaseTransport):  # unlike MockTransport, it does not read the request
+        def handle_request(self, request):
+            moved = {"Location": "/new"} if request.url.path == "/old" else {}
+            return library.Response(
+                307 if moved else 200, headers=moved, json=b"".join(request.stream).decode()
+            )
+
+    rig = Rig(shardgate_sandbox, library, False)
+    transport = rig.transport(consume=LLMTokens(total="n").estimate, transport=Moving())
+    client = library.Client(transport=transport, follow_redirects=True)
+    client.post("http://upstream/old", json={"prompt": "word", "max_tokens": 9})
+    headers = {"Content-Type": "application/json"}
+    assert client.post("http://upstream", content=iter([b"{}"]), headers=headers).json() == "{}"
+    assert rig.balance("n") == 80
+
+
+def test_an_admitted_request_never_queues_for_a_connection(rig):
+    """It might then leave in the middle of a pause."""
+    inner = rig.transport(transport=None)._inner_for(rig.library.Request("GET", "http://upstream"))
+    assert inner._pool._max_connections > 10**6
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,26 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Final
 
 from .._model.validation import MAX_AMOUNT, check_flag, check_limit_name, check_number
+from ._library import library_of
 
 _ASCII_CHARACTERS_PER_TOKEN: Final = 4
 # For an image, a recording or a file. Its encoded length says little about its cost.
 _TOKENS_PER_ATTACHMENT: Final = 1600
-_ATTACHMENT: Final = re.compile(r"data:[^,]{0,200};base64,|[A-Za-z0-9+/]{1000}")
-_ATTACHMENT_FIELDS: Final = ("data", "file_data", "url", "image_url")
-_PROMPT_FIELDS: Final = ("messages", "input", "prompt", "system", "instructions", "tools")
+_ATTACHMENT: Final = re.compile(r"data:[^,]{0,200};base64,|[A-Za-z0-9+/_-]{1000}")
+_ATTACHMENT_FIELDS: Final = (
+    *("data", "file_data", "url", "image_url", "result"),
+    *("encrypted_content", "signature"),
+)
+_PROMPT_FIELDS: Final = ("messages", "input", "prompt", "system", "instructions")
+_SCHEMA_FIELDS: Final = ("tools", "functions", "response_format", "text", "output_config")
 _OUTPUT_FIELDS: Final = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _FREE_PATHS: Final = ("/count_tokens", "/input_tokens")
-_INPUT_ONLY_PATHS: Final = ("/embeddings", "/moderations")
+_INPUT_ONLY_PATHS: Final = ("/embeddings", "/moderations", "/audio/speech")
+_UNFINISHED_STATUSES: Final = ("queued", "in_progress")
+_FINAL_EVENTS: Final = (
+    *(None, "message_delta"),  # a chat's chunks have no type
+    *("response.completed", "response.incomplete", "response.failed"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,8 +55,9 @@ class LLMTokens:
 
     def estimate(self, request: Any) -> dict[str, float]:
         """The prompt by its length, and the most that the answer may take."""
-        body = _prompt_body(request)
-        input_tokens = math.ceil(sum(_weights({x: body[x] for x in _PROMPT_FIELDS if x in body})))
+        body = _prompt_body(request) or {}
+        prompt = {name: body[name] for name in body.keys() & {*_PROMPT_FIELDS, *_SCHEMA_FIELDS}}
+        input_tokens = math.ceil(sum(_weights(prompt)))
         output_tokens = 0
         if body and not request.url.path.endswith(_INPUT_ONLY_PATHS):
             most = _first_count(body, *_OUTPUT_FIELDS) or self.default_output_tokens
@@ -56,19 +67,23 @@ class LLMTokens:
 
     def used(self, response: Any) -> dict[str, float] | None:
         """None, so that the estimate stands, unless the response has its final usage."""
-        if not (response.is_success and _is_generating(response.request)):
+        # Fetching, changing or cancelling an earlier call shows its usage again.
+        if not response.is_success or _prompt_body(response.request) == {}:
             return None
         is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
         usage = _streamed_usage(response.content) if is_stream else _usage(_load(response.content))
-        input_tokens = _first_count(usage, "prompt_tokens", "input_tokens")
-        output_tokens = _first_count(usage, "completion_tokens", "output_tokens")
         if response.request.url.path.endswith(_INPUT_ONLY_PATHS):
-            output_tokens = 0
-        if input_tokens is None or output_tokens is None:
-            return None
-        input_tokens += _first_count(usage, "cache_creation_input_tokens") or 0
-        if self.count_cache_reads:
-            input_tokens += _first_count(usage, "cache_read_input_tokens") or 0
+            usage["completion_tokens"] = 0
+        input_tokens = output_tokens = 0
+        for part in [usage, *_compactions(usage)]:
+            read = _first_count(part, "prompt_tokens", "input_tokens")
+            written = _first_count(part, "completion_tokens", "output_tokens")
+            if read is None or written is None:
+                return None
+            input_tokens += read + (_first_count(part, "cache_creation_input_tokens") or 0)
+            if self.count_cache_reads:
+                input_tokens += _first_count(part, "cache_read_input_tokens") or 0
+            output_tokens += written
         return self._amounts(input_tokens, output_tokens)
 
     def _amounts(self, input_tokens: int, output_tokens: int) -> dict[str, float]:
@@ -77,16 +92,13 @@ class LLMTokens:
         return {name: min(n, MAX_AMOUNT) for name, n in zip(names, counts, strict=True) if name}
 
 
-def _is_generating(request: Any) -> bool:
-    """Fetching an earlier answer shows its usage again, and counting tokens uses none."""
-    return request.method == "POST" and not request.url.path.endswith(_FREE_PATHS)
-
-
-def _prompt_body(request: Any) -> dict[str, Any]:
-    """Empty if the request has no prompt. An upload is left unread."""
-    if not (_is_generating(request) and "json" in request.headers.get("content-type", "")):
+def _prompt_body(request: Any) -> dict[str, Any] | None:
+    """Empty if it asks nothing of a model. None for an upload, which is left unread."""
+    if request.method != "POST" or request.url.path.endswith(_FREE_PATHS):
         return {}
-    body = _load(request.content)
+    if not isinstance(request.stream, library_of(request).ByteStream):
+        return None
+    body = _load(request.read()) if "json" in request.headers.get("content-type", "") else {}
     has_prompt = body.keys() & {*_PROMPT_FIELDS, *_OUTPUT_FIELDS, "previous_response_id"}
     return body if has_prompt else {}
 
@@ -125,7 +137,7 @@ def _streamed_usage(events: bytes) -> dict[str, Any]:
         event = _load(line.removeprefix(b"data:"))
         if found := _usage(event) or _usage(event.get("message")) or _usage(event.get("response")):
             usage |= found
-            is_final = event.get("type") != "message_start" and not _is_midway(event.get("choices"))
+            is_final = event.get("type") in _FINAL_EVENTS and not _is_midway(event.get("choices"))
     return usage if is_final else {}
 
 
@@ -137,8 +149,16 @@ def _is_midway(choices: object) -> bool:
 
 
 def _usage(holder: object) -> dict[str, Any]:
-    usage = holder.get("usage") if isinstance(holder, dict) else None
+    if not isinstance(holder, dict) or holder.get("status") in _UNFINISHED_STATUSES:
+        return {}
+    usage = holder.get("usage")
     return {k: n for k, n in usage.items() if n is not None} if isinstance(usage, dict) else {}
+
+
+def _compactions(usage: dict[str, Any]) -> list[dict[str, Any]]:
+    """Anthropic's totals leave these out."""
+    steps = found if isinstance(found := usage.get("iterations"), list) else []
+    return [step for step in steps if isinstance(step, dict) and step.get("type") == "compaction"]
 
 
 def _first_count(fields: dict[str, Any], *names: str) -> int | None:

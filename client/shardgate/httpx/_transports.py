@@ -61,19 +61,29 @@ class _Transport(_EitherBase):  # type: ignore[misc]
         self._consume = consume
         self._wait_seconds = check_wait(wait)
         self._settle = settle
-        # By library, where None stands for whichever is in use.
-        self._inner = {} if transport is None else {None: transport}
+        self._given = transport
+        self._made: dict[Any, Any] = {}  # by library
 
     def _inner_for(self, request: Any) -> Any:
-        library = None if None in self._inner else library_of(request)
-        if library not in self._inner:  # the loser of a race here has no connection to close
-            self._inner.setdefault(library, getattr(library, self._default_class)())
-        return self._inner[library]
+        if self._given is not None:
+            return self._given
+        library = library_of(request)
+        if library not in self._made:  # the loser of a race here has no connection to close
+            # A request that queued for a connection after its admission could leave during a pause.
+            limits = library.Limits(max_connections=None, max_keepalive_connections=100)
+            self._made.setdefault(library, getattr(library, self._default_class)(limits=limits))
+        return self._made[library]
+
+    @property
+    def _inners(self) -> list[Any]:
+        return list(self._made.values()) if self._given is None else [self._given]
 
 
 class RateLimitTransport(_Transport):
-    """Charges each request before `transport` sends it. Each function is given the request, but
-    `settle`, which is given the response once its body has been read."""
+    """Charges each request before `transport` sends it.
+
+    `settle` is a function of the response, once its body has been read. Others get the request.
+    """
 
     _limiter_class, _default_class = RateLimiter, "HTTPTransport"
 
@@ -118,16 +128,16 @@ class RateLimitTransport(_Transport):
 
     def close(self) -> None:
         """Closes the inner transport, and not the limiter."""
-        for inner in list(self._inner.values()):
+        for inner in self._inners:
             inner.close()
 
     def __enter__(self) -> Self:
-        for inner in self._inner.values():
+        for inner in self._inners:
             inner.__enter__()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        for inner in list(self._inner.values()):
+        for inner in self._inners:
             inner.__exit__(*exc_info)
 
 
@@ -181,21 +191,21 @@ class AsyncRateLimitTransport(_Transport):
             response.stream = kind(response.stream, copy, end)
 
     async def aclose(self) -> None:
-        for inner in list(self._inner.values()):
+        for inner in self._inners:
             await inner.aclose()
 
     async def __aenter__(self) -> Self:
-        for inner in self._inner.values():
+        for inner in self._inners:
             await inner.__aenter__()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        for inner in list(self._inner.values()):
+        for inner in self._inners:
             await inner.__aexit__(*exc_info)
 
 
 def _refusal(request: Any, error: Exception) -> Any:
-    """Not raised, since the SDKs retry an exception and then call it a connection error."""
+    """Not raised, since an SDK may retry an exception and then call it a connection error."""
     problem = problem_for(error, legacy_headers=False)
     return library_of(request).Response(
         problem.status.value,
