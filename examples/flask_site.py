@@ -23,7 +23,7 @@ def login_limit(resource, **options):
         limiter,
         resource=resource,
         consume={"failures": 1},
-        refund_if=lambda status: status != 401,
+        refund_if=lambda status: status == 200,
         trusted_proxies=PROXIES,
         **options,
     )

@@ -92,11 +92,8 @@ class _Reply:
         self.has_started = False
 
     async def send(self, message: Message) -> None:
-        if starts_response(message):
-            message = await answered(message, self._charged) if self._charged else message
-            self.has_started = True
-        elif self._charged and message["type"] == "websocket.close":
-            await self._charged.answer_async(403)  # unless the handshake has had its answer
+        message = await answered(message, self._charged) if self._charged else message
+        self.has_started |= starts_response(message)
         await self._send(message)
         if self._charged and message["type"] in _LAST_WORDS and not message.get("more_body"):
             await self._charged.end_async()  # the client does not wait for the app's later work

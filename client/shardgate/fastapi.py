@@ -1,12 +1,11 @@
 """Rate limiting for single FastAPI routes."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import Annotated, Any, Unpack
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.requests import HTTPConnection
-from starlette.types import ASGIApp
 
 from shardgate_core.errors import ConfigurationError
 
@@ -15,8 +14,7 @@ from ._client.lease import AsyncLease, Lease
 from ._client.limiter import RateLimiter
 from ._http import layers
 from ._http.addresses import client_address
-from ._http.asgi_messages import Message, Receive, Send, answered, starts_response
-from ._http.charged import UNANSWERED_KEY, Charged
+from ._http.fastapi_stack import answer_for_dependencies
 from ._http.functions import call_on_the_loop, check_function
 from ._http.gate import Gate, OnRefusal, Options
 from ._http.keys import api_key
@@ -55,7 +53,7 @@ class RateLimit:
         if ending is not None:
             ending.push_async_callback(charged.end_async)
         if not charged.leave_to_outer_layer(request):
-            _add_headers(response, charged.headers())
+            layers.add_to(response, charged.headers())
         return charged.lease
 
 
@@ -74,35 +72,13 @@ def add_error_handlers(
         own: Response | None = await call_on_the_loop(make_own, request, error)
         if own is None:
             return Response(problem.body, problem.status.value, problem.headers)
-        _add_headers(own, problem.limit_headers)
+        layers.add_to(own, problem.limit_headers)
         return own
 
     app.add_exception_handler(_Refusal, respond)
     for kind in REFUSALS:
         app.add_exception_handler(kind, respond)
-    # Not `add_middleware`, which would sit inside the layer that makes a 500.
-    build = app.build_middleware_stack
-    app.build_middleware_stack = lambda: _Answering(build())  # type: ignore[method-assign]
-
-
-class _Answering:
-    """Sees the response for the dependencies, which cannot."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if UNANSWERED_KEY in scope:  # an app that this one is mounted in does it
-            return await self.app(scope, receive, send)
-        unanswered: list[Charged] = []
-        scope[UNANSWERED_KEY] = unanswered
-
-        async def send_answered(message: Message) -> None:
-            while unanswered and starts_response(message):
-                message = await answered(message, unanswered.pop(0))
-            await send(message)
-
-        return await self.app(scope, receive, send_answered)
+    answer_for_dependencies(app)
 
 
 class _Refusal(HTTPException):
@@ -112,7 +88,3 @@ class _Refusal(HTTPException):
         self.error, self.on_refusal = error, gate.on_refusal
         self.problem = problem = problem_for(error, gate.legacy_headers)
         super().__init__(problem.status.value, problem.detail, problem.limit_headers)
-
-
-def _add_headers(response: Response, fields: Mapping[str, str]) -> None:
-    response.headers.update(layers.combine(response.headers.items(), fields))

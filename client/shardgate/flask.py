@@ -1,7 +1,7 @@
 """Rate limiting for single Flask views."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast
 
 from flask import (
@@ -71,7 +71,9 @@ def _refusal(error: Exception, legacy_headers: bool, on_refusal: OnRefusal | Non
     own = current_app.ensure_sync(on_refusal)(request, error) if on_refusal else None
     if own is None:
         return make_response(problem.body, problem.status.value, problem.headers)
-    return _with_headers(make_response(own), problem.limit_headers)
+    response = make_response(own)
+    layers.add_to(response, problem.limit_headers)
+    return response
 
 
 def _answer(charged: Charged, response: Response) -> Response:
@@ -80,9 +82,5 @@ def _answer(charged: Charged, response: Response) -> Response:
         response.response = EndingBody(response.response, charged.end)
     else:
         charged.end()
-    return _with_headers(response, charged.headers())
-
-
-def _with_headers(response: Response, fields: Mapping[str, str]) -> Response:
-    response.headers.update(layers.combine(response.headers.items(), fields))
+    layers.add_to(response, charged.headers())
     return response

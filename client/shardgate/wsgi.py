@@ -38,8 +38,9 @@ class RateLimitMiddleware:
             return self._run_app(environ, start_response)
 
         def start(status: str, headers: _Headers, exc_info: Any = None) -> Any:
-            charged.answer(int(status[:3]))
-            return start_response(status, layers.combined(headers, charged.headers()), exc_info)
+            code = int(status[:3])
+            charged.answer(code)
+            return start_response(status, layers.merged(code, headers, charged.headers()), exc_info)
 
         try:
             body = self._run_app(environ, start)
@@ -71,7 +72,8 @@ class RateLimitMiddleware:
         problem = problem_for(error, self._gate.legacy_headers)
 
         def start(status: str, headers: _Headers, exc_info: Any = None) -> Any:
-            return start_response(status, layers.combined(headers, problem.limit_headers), exc_info)
+            headers = layers.merged(int(status[:3]), headers, problem.limit_headers)
+            return start_response(status, headers, exc_info)
 
         own: WSGIApplication | None = evaluate(self._gate.on_refusal, environ, error)
         if own is not None:

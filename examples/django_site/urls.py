@@ -15,7 +15,7 @@ def login_limit(resource, **options):
     return rate_limit(
         resource=lambda request: resource if request.method == "POST" else None,
         consume={"failures": 1},
-        refund_if=lambda status: status != 401,
+        refund_if=lambda status: status == 200,
         **options,
     )
 

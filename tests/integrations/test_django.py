@@ -1,19 +1,36 @@
 """What only Django has: its setting, its class-based views and its streams."""
 
 import asyncio
+import sys
+from types import SimpleNamespace
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import Http404, HttpResponse, StreamingHttpResponse
+from django.template.response import TemplateResponse
 from django.test import RequestFactory, override_settings
 from django.utils.decorators import method_decorator
 from django.views import View
 
-from shardgate import Limit, rate_limited
-from shardgate.django import RateLimitMiddleware, rate_limit, throttle_class, user_key
-from tests.support.web_apps import DEFAULTS, PEER, asgi_get, django_site, django_view, wsgi_get
+from shardgate import Limit, asgi, rate_limited
+from shardgate.django import (
+    RateLimitMiddleware,
+    client_address,
+    rate_limit,
+    throttle_class,
+    user_key,
+)
+from tests.support.web_apps import (
+    DEFAULTS,
+    MIDDLEWARE,
+    PEER,
+    asgi_get,
+    django_site,
+    django_view,
+    wsgi_get,
+)
 
 SLOTS = {"resource": "r", "consume": {"streams": 1}, "key": lambda request: "e"}
 
@@ -75,6 +92,51 @@ def test_class_based_views_and_the_plain_decorator_answer_429(sandbox):
     for view in (Page.as_view(), plain):
         app = django_site(WSGIHandler, view)
         assert [wsgi_get(app).status_code for _ in range(3)] == [200, 200, 429]
+
+
+@pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
+def test_the_dispatch_of_an_async_class_may_be_decorated(sandbox, limiter):
+    @method_decorator(rate_limit(getattr(sandbox, limiter)(), **DEFAULTS), name="dispatch")
+    class Page(View):
+        async def get(self, request):
+            return HttpResponse()
+
+    app = django_site(ASGIHandler, Page.as_view())
+    replies = [asgi_get(app) for _ in range(3)]
+    assert [reply.status_code for reply in replies] == [200, 200, 429]
+    assert "RateLimit" in replies[0].headers
+
+
+def page(request, render, status=200):
+    template = SimpleNamespace(render=lambda context, request: render())
+    return TemplateResponse(request, template, status=status)
+
+
+@pytest.mark.parametrize(("handler", "get"), [(WSGIHandler, wsgi_get), (ASGIHandler, asgi_get)])
+def test_a_refusal_may_be_a_template(sandbox, handler, get):
+    setting = DEFAULTS | {"limiter": sandbox.limiter(), "consume": {"rpm": 3}}
+    setting["on_refusal"] = lambda request, error: page(request, lambda: "sorry", 418)
+    assert get(django_site(handler, django_view, SHARDGATE=setting)).text == "sorry"
+
+
+def test_a_view_is_told_the_client_s_address_though_django_charges_nothing(sandbox):
+    def view(request):
+        return HttpResponse(client_address(request))
+
+    proxies, hop = {"trusted_proxies": [PEER]}, [("X-Forwarded-For", "198.51.100.7")]
+    around = asgi.RateLimitMiddleware(
+        django_site(ASGIHandler, view), sandbox.limiter(), **DEFAULTS, **proxies
+    )
+    for app in (django_site(ASGIHandler, view, SHARDGATE=proxies), around):
+        assert asgi_get(app, hop).text == "198.51.100.7"
+
+
+def test_a_dotted_path_may_name_what_is_defined_below_a_view(sandbox, monkeypatch):
+    module = sys.modules["tests.support.web_apps"]
+    with override_settings(SHARDGATE={"limiter": f"{module.__name__}.later"}):
+        view = rate_limit(**DEFAULTS)(django_view)
+        monkeypatch.setattr(module, "later", sandbox.limiter(), raising=False)
+        assert "RateLimit" in view(RequestFactory().get("/"))
 
 
 def test_without_the_middleware_a_view_that_raises_keeps_its_charge(sandbox):
@@ -148,4 +210,49 @@ def test_a_slot_is_freed_by_an_error_a_close_and_a_hang_up(sandbox, free_slots):
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(hang_up())
+    assert free_slots() == 1
+
+
+def test_a_template_is_rendered_within_its_slot_and_its_failure_is_the_status(sandbox, free_slots):
+    statuses = []
+    limit = rate_limit(sandbox.limiter(), **SLOTS, refund_if=statuses.append)
+    shown = limit(lambda request: page(request, lambda: f"{free_slots():g}"))
+    assert wsgi_get(django_site(WSGIHandler, shown)).text == "0"
+    wsgi_get(django_site(WSGIHandler, limit(lambda request: page(request, lambda: 1 / 0))))
+    assert (statuses, free_slots()) == ([200, 500], 1)
+
+
+@pytest.mark.parametrize("ours", [[], [MIDDLEWARE]], ids=["decorator", "and middleware"])
+def test_a_stream_that_is_never_sent_frees_its_slot(sandbox, free_slots, ours):
+    @rate_limit(sandbox.limiter(), **SLOTS)
+    def view(request):
+        return StreamingHttpResponse(iter("ab"), headers={"ETag": '"1"'})
+
+    middleware = ["django.middleware.http.ConditionalGetMiddleware", *ours]
+    app = django_site(WSGIHandler, view, MIDDLEWARE=middleware)
+    assert (wsgi_get(app, [("If-None-Match", '"1"')]).status_code, free_slots()) == (304, 1)
+
+
+def test_a_throttled_view_that_returns_no_response_frees_its_slot(sandbox, free_slots):
+    from rest_framework.views import APIView
+
+    class Report(APIView):
+        throttle_classes = (throttle_class(sandbox.limiter(), **SLOTS),)
+
+        def get(self, request):
+            return None
+
+    response = wsgi_get(django_site(WSGIHandler, Report.as_view()))
+    assert (response.status_code, "RateLimit" in response.headers, free_slots()) == (500, True, 1)
+
+
+def test_a_hang_up_frees_the_slot_of_a_blocking_view_that_works_on(sandbox, free_slots):
+    view = rate_limit(sandbox.limiter(), **SLOTS)(lambda request: StreamingHttpResponse(iter("a")))
+
+    async def hang_up(request):
+        await asyncio.to_thread(view, request)
+        raise asyncio.CancelledError  # and nothing closes the response
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(RateLimitMiddleware(hang_up)(RequestFactory().get("/")))
     assert free_slots() == 1

@@ -100,6 +100,20 @@ def test_a_name_that_two_layers_share_appears_once_at_its_tightest(sandbox):
     )
 
 
+def test_layers_choose_the_legacy_fields_as_one_layer_does(sandbox):
+    def app(environ, start_response):
+        start_response("202 Accepted", [("Retry-After", "5")])  # which is no refusal
+        return []
+
+    def around(app, resource, limit, amount):
+        charge = {"resource": resource, "consume": {limit.name: amount}, "limits": [limit]}
+        return wsgi.RateLimitMiddleware(app, sandbox.limiter(), **charge, legacy_headers=True)
+
+    inner = around(app, "route", Limit.per_minute("rpm", 60), 1)
+    outer = around(inner, "app", Limit.per_minute("tpm", 90_000), 9000)
+    assert legacy_of(wsgi_get(outer)) == ["90000", "81000", "6"]
+
+
 def test_fields_in_another_form_are_left_as_they_are(sandbox):
     def app(environ, start_response):
         start_response("200 OK", [("RateLimit", "limit=10, remaining=9"), *cookies])

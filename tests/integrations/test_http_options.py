@@ -4,11 +4,13 @@ import asyncio
 
 import fastapi
 import pytest
+from fastapi.testclient import TestClient
+from starlette.middleware.errors import ServerErrorMiddleware
 
 from shardgate import ConfigurationError, RateLimitExceeded, RequestTooLarge, asgi, wsgi
 from shardgate.asgi import client_address
-from shardgate.fastapi import RateLimit
-from tests.support.web_apps import DEFAULTS, PEER, asgi_app, asgi_get, wsgi_get
+from shardgate.fastapi import RateLimit, add_error_handlers
+from tests.support.web_apps import DEFAULTS, PEER, asgi_app, asgi_get, fastapi_app, wsgi_get
 
 PREFLIGHT = ("Origin", "https://page.example"), ("Access-Control-Request-Method", "POST")
 
@@ -32,7 +34,7 @@ def test_an_exempt_network_is_the_client_s_and_cannot_be_claimed(serve):
     get = serve(trusted_proxies=["10.0.0.1"], exempt_networks=["10.0.0.0/8", "2001:db8::5"])
     cases = [  # the peer, X-Forwarded-For, and whether it pays
         ("10.2.3.4", "", False),
-        ("10.0.0.1", "", False),
+        ("10.0.0.1", "", True),  # a proxy that names nobody
         ("10.0.0.1", "10.2.3.4", False),
         ("2001:db8::5", "", False),
         ("2001:db8::6", "", True),
@@ -184,3 +186,40 @@ def test_a_dependency_that_must_see_the_response_asks_for_the_handlers(sandbox):
     app.get("/")(lambda: None)
     with pytest.raises(ConfigurationError, match="add_error_handlers"):
         asgi_get(app)
+
+
+def test_fastapi_s_handlers_fit_with_what_else_wraps_the_app(sandbox):
+    app, seen = fastapi_app(sandbox.limiter(), DEFAULTS), []
+    app.add_exception_handler(500, lambda request, error: fastapi.Response("ours", 503))
+
+    @app.middleware("http")
+    async def watch(request, call_next):
+        try:
+            response = await call_next(request)
+        except KeyError:
+            if "caught" not in request.query_params:
+                raise
+            return fastapi.Response("caught", 502)
+        seen.append(response.headers["RateLimit"])
+        return response
+
+    # Tracers require this, and take the stack apart there.
+    assert type(app.build_middleware_stack()) is ServerErrorMiddleware
+    for url, text in [("/?raises=error", "ours"), ("/?raises=error&caught", "caught")]:
+        response = asgi_get(app, url=url, raises=False, peer=text)
+        assert (response.text, response.headers["RateLimit"]) == (text, '"rpm";a=1;w=30')
+    assert asgi_get(app).headers["RateLimit"] == seen.pop()
+
+
+def test_a_dependency_refunds_a_websocket_that_is_turned_away(sandbox):
+    app = fastapi.FastAPI()
+    add_error_handlers(app)
+    limit = RateLimit(sandbox.limiter(), **DEFAULTS, refund_if=lambda status: status == 403)
+
+    @app.websocket("/", dependencies=[fastapi.Depends(limit)])
+    async def turn_away(socket: fastapi.WebSocket):
+        await socket.close()
+
+    with pytest.raises(fastapi.WebSocketDisconnect), TestClient(app).websocket_connect("/"):
+        pass
+    assert sandbox.admin().status("testclient", "api").limits["rpm"].balance == 2

@@ -9,7 +9,7 @@ from . import requests
 
 Address = IPv4Address | IPv6Address
 
-ADDRESS_KEY: Final = "shardgate.client_address"
+_ADDRESS_KEY: Final = "shardgate.client_address"
 FORWARDED_FOR: Final = "X-Forwarded-For"
 # The peer of a connection that has no address.
 _UNIX: Final = "unix"
@@ -23,7 +23,7 @@ _LOCAL_NAT64: Final = IPv6Network("64:ff9b:1::/48")
 
 class Client(NamedTuple):
     entity_id: str
-    address: Address | None  # None if it is unknown, or if a proxy's word for it was unreadable
+    address: Address | None  # None if it is unknown, as when a proxy gave no readable word for it
 
 
 class Networks:
@@ -58,6 +58,12 @@ class Proxies:
         if client_header and not self._trusted:
             raise ValueError("client_header needs trusted_proxies, since anyone can send it")
 
+    def resolve(self, request: Any) -> Client:
+        """`client_address` gives the result from then on."""
+        client = self.client_of(request)
+        requests.variables(request)[_ADDRESS_KEY] = client.entity_id
+        return client
+
     def client_of(self, request: Any) -> Client:
         peer = requests.peer(request) or _UNIX
         address = _parse(peer)
@@ -72,13 +78,14 @@ class Proxies:
     def _hops(self, request: Any) -> list[str]:
         """Each proxy appends its own peer, so only the right-hand end cannot be forged."""
         value = requests.header(request, self._header)
-        hops = value.split(",") if value else []
+        hops = value.split(",")  # no header is one unreadable hop
         return hops if self._header.lower() == FORWARDED_FOR.lower() else hops[-1:]
 
 
 def client_address(request: Any) -> str:
     """The entity id of the client's address, as the nearest limit on this request resolved it."""
-    noted: str | None = requests.variables(request).get(ADDRESS_KEY)
+    around = getattr(request, "scope", {})  # of Django's, under ASGI middleware
+    noted: str | None = requests.variables(request).get(_ADDRESS_KEY) or around.get(_ADDRESS_KEY)
     return noted or Proxies((), None).client_of(request).entity_id
 
 

@@ -10,7 +10,7 @@ from .._model.entity_ids import as_entity_id
 from .._model.limit import Limit, check_limits
 from .._model.validation import check_amounts, check_flag, check_resource
 from . import requests
-from .addresses import ADDRESS_KEY, Proxies, client_address
+from .addresses import Proxies, client_address
 from .charged import Charged
 from .exemptions import Exemptions
 from .functions import Call, call_on_the_loop, check_function, evaluate, is_async
@@ -108,9 +108,7 @@ class Gate:
         return self._charged(request, await _acquire_in_thread(acquire))
 
     def _is_exempt(self, request: Any) -> bool:
-        client = self._proxies.client_of(request)
-        requests.variables(request)[ADDRESS_KEY] = client.entity_id
-        return self._exemptions.cover(request, client)
+        return self._exemptions.cover(request, self._proxies.resolve(request))
 
     def _charged(self, request: Any, lease: Lease | AsyncLease) -> Charged:
         # Not in a copy: ASGI middleware further out reads the route that the app notes there.

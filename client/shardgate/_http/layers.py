@@ -1,8 +1,9 @@
 """Adding one limiter's header fields to a response that may have another's already."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Final, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Final, NamedTuple
 
 from .._model.headers import LEGACY_FIELDS, LIMIT_FIELD, POLICY_FIELD
 
@@ -21,54 +22,80 @@ class _Described(NamedTuple):
     @property
     def slack(self) -> tuple[float, int]:
         """Least for the limit with the fewest tokens, and then for the slowest to come back."""
-        return (int(self.limit[2]), -int(self.limit[3] or 0)) if self.limit else (float("inf"), 0)
+        return (int(self.limit[2]), -int(self.limit[3] or 0)) if self.limit else (math.inf, 0)
+
+    @property
+    def part_left(self) -> float:
+        return self.slack[0] / max(1, int(self.policy[2]))
 
 
-def combine(present: Headers, ours: Mapping[str, str]) -> dict[str, str]:
-    """The fields to set. Each limit's name appears once, and the legacy fields show the tightest.
-
-    A limiter that refused has the last word, and fields in a form other than ours are left alone.
-    """
-    theirs: dict[str, str] = {}
-    for name, value in present:
-        name = name.lower()
-        theirs[name] = f"{theirs[name]}, {value}" if name in theirs else value
-    new = {name: value for name, value in ours.items() if name.lower() not in theirs}
-    inner = _parse(theirs.get(POLICY_FIELD.lower(), ""), theirs.get(LIMIT_FIELD.lower(), ""))
-    outer = _parse(ours.get(POLICY_FIELD, ""), ours.get(LIMIT_FIELD, ""))
-    if inner is None:
-        return {name: new[name] for name in new.keys() & {"Retry-After"}}
-    if not (inner and outer):
-        return new
-
-    has_refused = "retry-after" in theirs and "Retry-After" not in ours
-    limits = dict(inner)
-    for name, described in outer.items():
-        if name not in inner or (not has_refused and described.slack < inner[name].slack):
-            limits[name] = described
-    new[POLICY_FIELD] = ", ".join(each.policy[0] for each in limits.values())
-    if counted := [each.limit[0] for each in limits.values() if each.limit]:
-        new[LIMIT_FIELD] = ", ".join(counted)
-
-    has_legacy = LEGACY_FIELDS[0].lower() in theirs
-    if (has_legacy and not has_refused) or LEGACY_FIELDS[0] in new:
-        first = min((inner if has_refused else limits).values(), key=lambda each: each.slack)
-        if first.limit:
-            values = first.policy[2], first.limit[2], first.limit[3] or "0"
-            new.update(zip(LEGACY_FIELDS, values, strict=True))
-    return new
+def add_to(response: Any, ours: Mapping[str, str]) -> None:
+    """For a response of Django's, Flask's or Starlette's."""
+    status = response.status_code or 200  # FastAPI gives dependencies a draft, which has none
+    for name, value in _to_set(status, response.headers.items(), ours).items():
+        response.headers[name] = value
 
 
-def combined(present: Headers, ours: Mapping[str, str]) -> list[tuple[str, str]]:
+def merged(status: int, present: Headers, ours: Mapping[str, str]) -> list[tuple[str, str]]:
     """All of the response's headers."""
     present = list(present)
-    fields = combine(present, ours)
+    fields = _to_set(status, present, ours)
     replaced = {name.lower() for name in fields}
     return [*(pair for pair in present if pair[0].lower() not in replaced), *fields.items()]
 
 
-def _parse(policy_field: str, limit_field: str) -> dict[str, _Described] | None:
-    policies, limits = _items(_POLICY, policy_field), _items(_LIMIT, limit_field)
+def _to_set(status: int, present: Headers, ours: Mapping[str, str]) -> dict[str, str]:
+    """Each limit's name appears once, and the legacy fields show the tightest.
+
+    A limiter that refused has the last word, and fields in a form other than ours are left alone.
+    """
+    theirs = _by_name(present)
+    missing = {name: value for name, value in ours.items() if name.lower() not in theirs}
+    their_limits, our_limits = _parse(theirs), _parse(_by_name(ours.items()))
+    if their_limits is None:
+        return {name: missing[name] for name in missing.keys() & {"Retry-After"}}
+    if not (their_limits and our_limits):
+        return missing
+
+    they_refused = status >= 400 and "retry-after" in theirs and "Retry-After" not in ours
+    limits = dict(their_limits)
+    for name, described in our_limits.items():
+        if name not in limits or (not they_refused and described.slack < limits[name].slack):
+            limits[name] = described
+    fields = missing | _fields_of(limits.values())
+
+    they_have_legacy = LEGACY_FIELDS[0].lower() in theirs
+    if (they_have_legacy and not they_refused) or LEGACY_FIELDS[0] in missing:
+        fields |= _legacy_fields_of((their_limits if they_refused else limits).values())
+    return fields
+
+
+def _fields_of(limits: Collection[_Described]) -> dict[str, str]:
+    fields = {POLICY_FIELD: ", ".join(each.policy[0] for each in limits)}
+    counted = ", ".join(each.limit[0] for each in limits if each.limit)
+    return fields | ({LIMIT_FIELD: counted} if counted else {})
+
+
+def _legacy_fields_of(limits: Iterable[_Described]) -> dict[str, str]:
+    policy, limit = min(limits, key=lambda each: (each.part_left, each.slack))
+    if limit is None:
+        return {}
+    return dict(zip(LEGACY_FIELDS, (policy[2], limit[2], limit[3] or "0"), strict=True))
+
+
+def _by_name(headers: Headers) -> dict[str, str]:
+    """In lower case, with repeated lines joined."""
+    joined: dict[str, str] = {}
+    for name, value in headers:
+        name = name.lower()
+        joined[name] = f"{joined[name]}, {value}" if name in joined else value
+    return joined
+
+
+def _parse(headers: dict[str, str]) -> dict[str, _Described] | None:
+    """None if the fields are in some other form."""
+    policies = _items(_POLICY, headers.get(POLICY_FIELD.lower(), ""))
+    limits = _items(_LIMIT, headers.get(LIMIT_FIELD.lower(), ""))
     if policies is None or limits is None or not limits.keys() <= policies.keys():
         return None
     return {name: _Described(policy, limits.get(name)) for name, policy in policies.items()}

@@ -1,6 +1,7 @@
 """Charging a request in Django, where a blocking view or limiter may meet an async one."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -23,10 +24,14 @@ def respond(gate: Gate, request: Any, get_response: Callable[[], Any]) -> Any:
         return refusal(request, error, gate.legacy_headers, gate.on_refusal)
     if charged is None:
         return get_response()
+    has_middleware = see_out(charged, request)
     try:
-        return answer(charged, get_response())
+        response = get_response()
+        return (
+            response if has_middleware and _is_unrendered(response) else answer(charged, response)
+        )
     except BaseException:
-        give_up(charged, request)
+        _end(charged)
         raise
 
 
@@ -39,12 +44,25 @@ async def respond_async(
         return await sync_to_async(refusal)(request, error, gate.legacy_headers, gate.on_refusal)
     if charged is None:
         return await get_response()
+    has_middleware = see_out(charged, request)
     try:
-        return await answer_async(charged, await get_response())
+        response = await get_response()
+        is_left = has_middleware and _is_unrendered(response)
+        return response if is_left else await answer_async(charged, response)
     except BaseException:
-        charged.leave_to_outer_layer(request)
         await charged.end_async()
         raise
+
+
+def see_out(charged: Charged, request: Any) -> bool:
+    """A view may raise, or its response be replaced. True if the middleware will answer for it."""
+    if charged.lease.has_slots:
+        request = getattr(request, "_request", request)  # inside REST framework's
+        closing = ExitStack()
+        closing.callback(_end, charged)
+        closing.callback(request.close)
+        request.close = closing.close  # which Django calls after whichever response it sent
+    return charged.leave_to_outer_layer(request)
 
 
 def admit(gate: Gate, request: Any) -> Charged | None:
@@ -58,7 +76,8 @@ def refusal(
 ) -> Any:
     problem = problem_for(error, legacy_headers)
     if (own := own_response(request, error, on_refusal)) is not None:
-        return with_headers(own, problem.limit_headers)
+        is_template = getattr(own, "template_name", None)  # Django renders only a view's
+        return with_headers(own.render() if is_template else own, problem.limit_headers)
     return HttpResponse(problem.body, status=problem.status.value, headers=problem.headers)
 
 
@@ -86,22 +105,20 @@ async def answer_async(charged: Charged, response: Any) -> Any:
     return with_headers(response, charged.headers())
 
 
-def give_up(charged: Charged, request: Any) -> None:
-    """The view raised, and only the middleware will see what response that becomes."""
-    charged.leave_to_outer_layer(request)
-    _end(charged)
-
-
 def with_headers(response: Any, fields: Mapping[str, str]) -> Any:
     if _is_response(response):
-        for name, value in layers.combine(response.items(), fields).items():
-            response[name] = value
+        layers.add_to(response, fields)
     return response
 
 
 def _is_response(result: object) -> bool:
     """Django has a clear error for a view that returns something else."""
     return hasattr(result, "status_code")
+
+
+def _is_unrendered(response: object) -> bool:
+    """Rendering runs the view's lazy queries, and may yet fail."""
+    return not getattr(response, "is_rendered", True)
 
 
 async def _call(option: Any, request: Any) -> Any:
@@ -133,7 +150,7 @@ class _AsyncEndingBody:
     def __init__(self, chunks: AsyncIterator[bytes], charged: Charged) -> None:
         self._chunks = chunks
         self._charged = charged
-        self.close = partial(_end, charged)  # which Django does not call after a hang-up
+        self.close = partial(_end, charged)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:

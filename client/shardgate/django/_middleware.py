@@ -1,5 +1,6 @@
 """The middleware."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from .._http.charged import UNANSWERED_KEY, Charged
 from .._http.problems import REFUSALS
 from . import _charging
-from ._settings import read_setting, site_gate
+from ._settings import read_setting, site_gate, site_proxies
 
 
 class RateLimitMiddleware:
@@ -21,6 +22,7 @@ class RateLimitMiddleware:
         self._get_response = get_response
         self._gate = site_gate()
         self._setting = read_setting(("legacy_headers", "on_refusal"))
+        self._proxies = site_proxies()
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
@@ -28,6 +30,8 @@ class RateLimitMiddleware:
     def __call__(self, request: Any) -> Any:
         inner = partial(self._respond_async if self._is_async else self._respond, request)
         if self._gate is None:
+            if self._proxies:
+                self._proxies.resolve(request)
             return inner()
         respond = _charging.respond_async if self._is_async else _charging.respond
         return respond(self._gate, request, inner)
@@ -47,7 +51,11 @@ class RateLimitMiddleware:
 
     async def _respond_async(self, request: Any) -> Any:
         unanswered = _collect_unanswered(request)
-        response = await self._get_response(request)
+        try:
+            response = await self._get_response(request)
+        except BaseException:  # a hang-up, after which Django closes nothing
+            await asyncio.gather(*(charged.end_async() for charged in unanswered))
+            raise
         for charged in unanswered:
             await _charging.answer_async(charged, response)
         return response

@@ -24,28 +24,21 @@ def throttle_class(
                 charged = _charging.admit(gate.get(), request)
             except REFUSALS as error:
                 raise _refuse(gate.get(), request, view, error) from error
-            if charged:
-                _watch(view, request, charged)
+            if charged and not _charging.see_out(charged, request):
+                _watch(view, charged)
             return True
 
     return RateLimitThrottle
 
 
-def _watch(view: Any, request: Any, charged: Charged) -> None:
+def _watch(view: Any, charged: Charged) -> None:
     """A throttle has no hook for the response, but each request has a view object of its own."""
-    finalize, handle = view.finalize_response, view.handle_exception
+    finalize = view.finalize_response
 
     def finalize_response(*args: Any, **kwargs: Any) -> Any:
         return _charging.answer(charged, finalize(*args, **kwargs))
 
-    def handle_exception(error: Exception) -> Any:
-        try:
-            return handle(error)
-        except BaseException:
-            _charging.give_up(charged, request)
-            raise
-
-    view.finalize_response, view.handle_exception = finalize_response, handle_exception
+    view.finalize_response = finalize_response
 
 
 def _refuse(gate: Gate, request: Any, view: Any, error: Exception) -> Exception:

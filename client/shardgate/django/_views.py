@@ -32,9 +32,16 @@ def rate_limit(
             get_response = functools.partial(view, request, *args, **kwargs)
             return await _charging.respond_async(gate.get(), _checked(request), get_response)
 
-        return cast(View, functools.wraps(view)(awaited if iscoroutinefunction(view) else blocking))
+        return cast(View, functools.wraps(view)(awaited if _is_async(view) else blocking))
 
     return decorate
+
+
+def _is_async(view: Any) -> bool:
+    """The `dispatch` of an async class, which `method_decorator` binds, returns a coroutine."""
+    method = getattr(view, "func", None)
+    is_of_async_class = getattr(getattr(method, "__self__", None), "view_is_async", False)
+    return iscoroutinefunction(view) or (is_of_async_class and view.__name__ == "dispatch")
 
 
 def _checked(request: Any) -> Any:
