@@ -17,6 +17,7 @@ def counts(amounts):
     return amounts and (amounts["in"], amounts["out"])
 
 
+JSON = {"Content-Type": "application/json"}
 IMAGE = {"url": "data:image/png;base64," + "A" * 10**6}
 
 
@@ -33,6 +34,9 @@ IMAGE = {"url": "data:image/png;base64," + "A" * 10**6}
         (post(input=[{"result": "A" * 10**6}], max_tokens=1), (1602, 1)),
         (post(input=[{"encrypted_content": "A-_" * 10**5}], max_tokens=1), (1605, 1)),
         (post(prompt="", response_format={"a": "word" * 99}, max_tokens=1), (100, 1)),
+        (post("/v1/responses", conversation="c"), (0, 1024)),
+        (httpx2.Request("POST", "http://upstream", content='{"prompt": "word"}'), (1, 1024)),
+        (httpx2.Request("POST", "http://upstream", content=iter([b"{}"]), headers=JSON), (0, 1024)),
         (post("/v1/audio/speech", input="word"), (1, 0)),
         (post(prompt="word", max_tokens=-5, n="many"), (1, 1024)),
         (post(prompt="word", max_tokens=10**30), (1, 10**15)),
@@ -72,6 +76,8 @@ STEPS = [USAGE | {"type": "compaction"}, USAGE | {"type": "message"}]
         (reply({"prompt_tokens": 3}), None),
         (reply(USAGE | {"completion_tokens": -4}), None),
         (reply(None), None),
+        (reply(USAGE, post(unheard_of="word")), (3, 4)),
+        (stream({"type": "image_generation.completed", "usage": USAGE}), (3, 4)),
         (reply(USAGE, httpx2.Request("POST", "http://upstream", files={"file": b"x"})), (3, 4)),
         (reply(USAGE | {"iterations": STEPS}), (6, 8)),
         (reply(USAGE, post("/v1/batches/1/cancel")), None),

@@ -237,12 +237,14 @@ def test_a_redirected_prompt_is_estimated_and_an_iterator_is_left_unread(
             )
 
     rig = Rig(shardgate_sandbox, library, False)
-    transport = rig.transport(consume=LLMTokens(total="n").estimate, transport=Moving())
+    transport = rig.transport(
+        consume=LLMTokens(total="n", default_output_tokens=5).estimate, transport=Moving()
+    )
     client = library.Client(transport=transport, follow_redirects=True)
     client.post("http://upstream/old", json={"prompt": "word", "max_tokens": 9})
     headers = {"Content-Type": "application/json"}
     assert client.post("http://upstream", content=iter([b"{}"]), headers=headers).json() == "{}"
-    assert rig.balance("n") == 80
+    assert rig.balance("n") == 100 - 10 - 10 - 5
 
 
 def test_an_admitted_request_never_queues_for_a_connection(rig):

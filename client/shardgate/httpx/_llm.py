@@ -21,12 +21,14 @@ _ATTACHMENT_FIELDS: Final = (
 _PROMPT_FIELDS: Final = ("messages", "input", "prompt", "system", "instructions")
 _SCHEMA_FIELDS: Final = ("tools", "functions", "response_format", "text", "output_config")
 _OUTPUT_FIELDS: Final = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_FREE_PATHS: Final = ("/count_tokens", "/input_tokens")
+_EARLIER_TURN_FIELDS: Final = ("previous_response_id", "conversation")
+# These only count tokens, or show an earlier call's usage again.
+_FREE_PATH: Final = re.compile(r"/(count_tokens|input_tokens|cancel|chat/completions/[^/]+)$")
 _INPUT_ONLY_PATHS: Final = ("/embeddings", "/moderations", "/audio/speech")
 _UNFINISHED_STATUSES: Final = ("queued", "in_progress")
-_FINAL_EVENTS: Final = (
-    *(None, "message_delta"),  # a chat's chunks have no type
-    *("response.completed", "response.incomplete", "response.failed"),
+_UNFINISHED_EVENTS: Final = (
+    *("message_start", "response.created"),
+    *("response.queued", "response.in_progress"),
 )
 
 
@@ -55,7 +57,7 @@ class LLMTokens:
 
     def estimate(self, request: Any) -> dict[str, float]:
         """The prompt by its length, and the most that the answer may take."""
-        body = _prompt_body(request) or {}
+        body = _prompt_body(request)
         prompt = {name: body[name] for name in body.keys() & {*_PROMPT_FIELDS, *_SCHEMA_FIELDS}}
         input_tokens = math.ceil(sum(_weights(prompt)))
         output_tokens = 0
@@ -67,8 +69,7 @@ class LLMTokens:
 
     def used(self, response: Any) -> dict[str, float] | None:
         """None, so that the estimate stands, unless the response has its final usage."""
-        # Fetching, changing or cancelling an earlier call shows its usage again.
-        if not response.is_success or _prompt_body(response.request) == {}:
+        if not (response.is_success and _may_use_tokens(response.request)):
             return None
         is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
         usage = _streamed_usage(response.content) if is_stream else _usage(_load(response.content))
@@ -92,14 +93,18 @@ class LLMTokens:
         return {name: min(n, MAX_AMOUNT) for name, n in zip(names, counts, strict=True) if name}
 
 
-def _prompt_body(request: Any) -> dict[str, Any] | None:
-    """Empty if it asks nothing of a model. None for an upload, which is left unread."""
-    if request.method != "POST" or request.url.path.endswith(_FREE_PATHS):
+def _may_use_tokens(request: Any) -> bool:
+    return request.method == "POST" and not _FREE_PATH.search(request.url.path)
+
+
+def _prompt_body(request: Any) -> dict[str, Any]:
+    """Empty if the request has no prompt."""
+    if not _may_use_tokens(request):
         return {}
-    if not isinstance(request.stream, library_of(request).ByteStream):
-        return None
-    body = _load(request.read()) if "json" in request.headers.get("content-type", "") else {}
-    has_prompt = body.keys() & {*_PROMPT_FIELDS, *_OUTPUT_FIELDS, "previous_response_id"}
+    if not isinstance(request.stream, library_of(request).ByteStream):  # which must stay unread
+        return {"prompt": ""} if "json" in request.headers.get("content-type", "") else {}
+    body = _load(request.read())
+    has_prompt = body.keys() & {*_PROMPT_FIELDS, *_OUTPUT_FIELDS, *_EARLIER_TURN_FIELDS}
     return body if has_prompt else {}
 
 
@@ -137,7 +142,8 @@ def _streamed_usage(events: bytes) -> dict[str, Any]:
         event = _load(line.removeprefix(b"data:"))
         if found := _usage(event) or _usage(event.get("message")) or _usage(event.get("response")):
             usage |= found
-            is_final = event.get("type") in _FINAL_EVENTS and not _is_midway(event.get("choices"))
+            is_early = event.get("type") in _UNFINISHED_EVENTS or _is_midway(event.get("choices"))
+            is_final = not is_early
     return usage if is_final else {}
 
 
