@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -64,6 +65,8 @@ def test_mistakes_in_wiring_are_named(sandbox):
         limit(View)
     with pytest.raises(TypeError, match="method_decorator"):
         limit(lambda self, request: None)(View(), None)
+    with pytest.raises(TypeError, match="returned a coroutine"):
+        limit(lambda request: asyncio.sleep(0))(RequestFactory().get("/"))
 
 
 def test_a_view_takes_the_site_s_limiter_and_proxies_but_not_its_exemptions(sandbox):
@@ -246,13 +249,37 @@ def test_a_throttled_view_that_returns_no_response_frees_its_slot(sandbox, free_
     assert (response.status_code, "RateLimit" in response.headers, free_slots()) == (500, True, 1)
 
 
-def test_a_hang_up_frees_the_slot_of_a_blocking_view_that_works_on(sandbox, free_slots):
-    view = rate_limit(sandbox.limiter(), **SLOTS)(lambda request: StreamingHttpResponse(iter("a")))
+@pytest.mark.parametrize("hangs_up", ["before the view", "during it", "after it"])
+@pytest.mark.parametrize("kind", ["decorator", "throttle"])
+def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
+    sandbox, free_slots, kind, hangs_up
+):
+    from rest_framework.views import APIView
 
-    async def hang_up(request):
-        await asyncio.to_thread(view, request)
-        raise asyncio.CancelledError  # and nothing closes the response
+    def work(request):
+        if hangs_up == "during it":
+            hang_up()
+        assert free_slots() == 0
+        return StreamingHttpResponse(iter("a"))  # which nothing will close
 
-    with pytest.raises(asyncio.CancelledError):
-        asyncio.run(RateLimitMiddleware(hang_up)(RequestFactory().get("/")))
+    class Report(APIView):
+        throttle_classes = (throttle_class(sandbox.limiter(), **SLOTS),)
+        get = staticmethod(work)
+
+    async def wait(request):
+        await asyncio.Event().wait()
+
+    def hang_up():
+        serving.cancel()
+        loop.run_until_complete(asyncio.wait([serving]))
+
+    view = Report.as_view() if kind == "throttle" else rate_limit(sandbox.limiter(), **SLOTS)(work)
+    request = RequestFactory().get("/")
+    with closing(asyncio.new_event_loop()) as loop:
+        serving = loop.create_task(RateLimitMiddleware(wait)(request))
+        loop.run_until_complete(asyncio.sleep(0))
+        if hangs_up == "before the view":
+            hang_up()
+        view(request)
+        hang_up()
     assert free_slots() == 1

@@ -114,6 +114,16 @@ def test_layers_choose_the_legacy_fields_as_one_layer_does(sandbox):
     assert legacy_of(wsgi_get(outer)) == ["90000", "81000", "6"]
 
 
+def test_an_outer_layer_s_legacy_fields_name_the_limit_that_refused(sandbox):
+    def app(environ, start_response):
+        fields = {"RateLimit-Policy": '"a";q=10, "b";q=10', "Retry-After": "6"}
+        start_response("429 No", [*fields.items(), ("RateLimit", '"a";a=2;w=48, "b";a=5;w=6')])
+        return []
+
+    outer = wsgi.RateLimitMiddleware(app, sandbox.limiter(), **DEFAULTS, legacy_headers=True)
+    assert legacy_of(wsgi_get(outer)) == ["10", "5", "6"]
+
+
 def test_fields_in_another_form_are_left_as_they_are(sandbox):
     def app(environ, start_response):
         start_response("200 OK", [("RateLimit", "limit=10, remaining=9"), *cookies])

@@ -189,7 +189,7 @@ def test_a_dependency_that_must_see_the_response_asks_for_the_handlers(sandbox):
 
 
 def test_fastapi_s_handlers_fit_with_what_else_wraps_the_app(sandbox):
-    app, seen = fastapi_app(sandbox.limiter(), DEFAULTS), []
+    app = fastapi_app(sandbox.limiter(), DEFAULTS)
     app.add_exception_handler(500, lambda request, error: fastapi.Response("ours", 503))
 
     @app.middleware("http")
@@ -200,7 +200,8 @@ def test_fastapi_s_handlers_fit_with_what_else_wraps_the_app(sandbox):
             if "caught" not in request.query_params:
                 raise
             return fastapi.Response("caught", 502)
-        seen.append(response.headers["RateLimit"])
+        response.headers["Seen"] = response.headers["RateLimit"]
+        del response.headers["RateLimit"]
         return response
 
     # Tracers require this, and take the stack apart there.
@@ -208,7 +209,8 @@ def test_fastapi_s_handlers_fit_with_what_else_wraps_the_app(sandbox):
     for url, text in [("/?raises=error", "ours"), ("/?raises=error&caught", "caught")]:
         response = asgi_get(app, url=url, raises=False, peer=text)
         assert (response.text, response.headers["RateLimit"]) == (text, '"rpm";a=1;w=30')
-    assert asgi_get(app).headers["RateLimit"] == seen.pop()
+    headers = asgi_get(app).headers
+    assert (headers["Seen"], headers.get("RateLimit")) == ('"rpm";a=1;w=30', None)
 
 
 def test_a_dependency_refunds_a_websocket_that_is_turned_away(sandbox):
@@ -223,3 +225,18 @@ def test_a_dependency_refunds_a_websocket_that_is_turned_away(sandbox):
     with pytest.raises(fastapi.WebSocketDisconnect), TestClient(app).websocket_connect("/"):
         pass
     assert sandbox.admin().status("testclient", "api").limits["rpm"].balance == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"refund_if": lambda status: status == 500}], ids=["kept", "refunded"]
+)
+def test_a_dependency_goes_by_the_response_that_is_sent(sandbox, options):
+    app = fastapi_app(sandbox.limiter(), DEFAULTS | options)
+
+    @app.middleware("http")
+    async def fail_to_commit(request, call_next):
+        await call_next(request)
+        raise KeyError
+
+    left = '"rpm";a=2;w=0' if options else '"rpm";a=1;w=30'
+    assert asgi_get(app, raises=False).headers["RateLimit"] == left

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
@@ -176,3 +177,17 @@ def test_the_plugin_in_another_project_with_no_credentials(tmp_path, conftest, e
         command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120
     )
     assert all(text in done.stdout for text in expected), done.stdout
+
+
+@pytest.mark.parametrize(
+    ("limit", "most"),
+    [(Limit.per_minute("rpm", 60), 120), (Limit.per_minute("rpm", 50, burst=10), 60)],
+)
+def test_a_minute_admits_the_burst_and_a_minute_s_refill(shardgate_sandbox, limit, most):
+    limiter, admitted = shardgate_sandbox.limiter(), 0
+    for _second in range(61):
+        with suppress(RateLimitExceeded):
+            while limiter.acquire("e", "r", {"rpm": 1}, limits=[limit]):
+                admitted += 1
+        shardgate_sandbox.advance(1)
+    assert admitted == most

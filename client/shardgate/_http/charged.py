@@ -29,6 +29,10 @@ class Charged:
         self._legacy_headers = legacy_headers
         self._is_refund_due = False
 
+    @property
+    def awaits_status(self) -> bool:
+        return self._refund_if is not None
+
     def headers(self) -> dict[str, str]:
         return self.lease.headers(legacy=self._legacy_headers)
 

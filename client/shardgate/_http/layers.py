@@ -66,7 +66,8 @@ def _to_set(status: int, present: Headers, ours: Mapping[str, str]) -> dict[str,
 
     they_have_legacy = LEGACY_FIELDS[0].lower() in theirs
     if (they_have_legacy and not they_refused) or LEGACY_FIELDS[0] in missing:
-        fields |= _legacy_fields_of((their_limits if they_refused else limits).values())
+        among = _refusing(their_limits, theirs["retry-after"]) if they_refused else limits.values()
+        fields |= _legacy_fields_of(among)
     return fields
 
 
@@ -74,6 +75,12 @@ def _fields_of(limits: Collection[_Described]) -> dict[str, str]:
     fields = {POLICY_FIELD: ", ".join(each.policy[0] for each in limits)}
     counted = ", ".join(each.limit[0] for each in limits if each.limit)
     return fields | ({LIMIT_FIELD: counted} if counted else {})
+
+
+def _refusing(limits: dict[str, _Described], retry_after: str) -> Iterable[_Described]:
+    """Those whose window is the retry time. A cap has none, so failing that, all."""
+    found = [each for each in limits.values() if each.limit and each.limit[3] == retry_after]
+    return found or limits.values()
 
 
 def _legacy_fields_of(limits: Iterable[_Described]) -> dict[str, str]:

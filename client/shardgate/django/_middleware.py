@@ -9,7 +9,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 
 from .._http.charged import UNANSWERED_KEY, Charged
 from .._http.problems import REFUSALS
-from . import _charging
+from . import _charging, _ending
 from ._settings import read_setting, site_gate, site_proxies
 
 
@@ -46,18 +46,18 @@ class RateLimitMiddleware:
         unanswered = _collect_unanswered(request)
         response = self._get_response(request)
         for charged in unanswered:
-            _charging.answer(charged, response)
+            _ending.answer(charged, response)
         return response
 
     async def _respond_async(self, request: Any) -> Any:
         unanswered = _collect_unanswered(request)
         try:
             response = await self._get_response(request)
-        except BaseException:  # a hang-up, after which Django closes nothing
-            await asyncio.gather(*(charged.end_async() for charged in unanswered))
+        except asyncio.CancelledError:
+            await _ending.after_hang_up(request)
             raise
         for charged in unanswered:
-            await _charging.answer_async(charged, response)
+            await _ending.answer_async(charged, response)
         return response
 
 

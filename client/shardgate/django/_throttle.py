@@ -1,5 +1,6 @@
 """The throttle for Django REST framework, whose users only a view knows."""
 
+from functools import partial
 from typing import Any, Unpack
 
 from .. import AsyncRateLimiter, RateLimiter, RateLimitExceeded
@@ -7,7 +8,7 @@ from .._http.charged import Charged
 from .._http.gate import Gate, Options
 from .._http.problems import REFUSALS, Problem, problem_for
 from .._model.headers import retry_after
-from . import _charging
+from . import _charging, _ending
 from ._settings import ViewGate
 
 
@@ -24,21 +25,31 @@ def throttle_class(
                 charged = _charging.admit(gate.get(), request)
             except REFUSALS as error:
                 raise _refuse(gate.get(), request, view, error) from error
-            if charged and not _charging.see_out(charged, request):
-                _watch(view, charged)
+            if charged:
+                _watch(view, request, charged)
             return True
 
     return RateLimitThrottle
 
 
-def _watch(view: Any, charged: Charged) -> None:
+def _watch(view: Any, request: Any, charged: Charged) -> None:
     """A throttle has no hook for the response, but each request has a view object of its own."""
-    finalize = view.finalize_response
+
+    def watched(method: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException:
+            _ending.after_error(charged, request)
+            raise
+
+    finalize = partial(watched, view.finalize_response)
 
     def finalize_response(*args: Any, **kwargs: Any) -> Any:
-        return _charging.answer(charged, finalize(*args, **kwargs))
+        return _ending.after_view(charged, request, finalize(*args, **kwargs))
 
+    _ending.end_at_the_latest(charged, request)
     view.finalize_response = finalize_response
+    view.handle_exception = partial(watched, view.handle_exception)
 
 
 def _refuse(gate: Gate, request: Any, view: Any, error: Exception) -> Exception:
@@ -47,7 +58,7 @@ def _refuse(gate: Gate, request: Any, view: Any, error: Exception) -> Exception:
 
     def handle_exception(raised: Exception) -> Any:
         own = _charging.own_response(request, error, gate.on_refusal)
-        return _charging.with_headers(handle(raised) if own is None else own, problem.limit_headers)
+        return _ending.with_headers(handle(raised) if own is None else own, problem.limit_headers)
 
     view.handle_exception = handle_exception
     return _api_exception(error, problem)

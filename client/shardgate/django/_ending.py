@@ -1,0 +1,122 @@
+"""Ending a charged request, though its view raises, its response is replaced or its client goes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Final
+
+from asgiref.sync import async_to_sync
+
+from .. import Lease
+from .._http import layers
+from .._http.bodies import EndingBody
+from .._http.charged import UNANSWERED_KEY, Charged
+
+_HUNG_UP_KEY: Final = "shardgate.hung_up"
+
+
+def end_at_the_latest(charged: Charged, request: Any) -> None:
+    """Django closes the request after whichever response it sent."""
+    if charged.lease.has_slots:
+        request = getattr(request, "_request", request)  # inside REST framework's
+        closing = ExitStack()
+        closing.callback(_end, charged)
+        closing.callback(request.close)
+        request.close = closing.close
+
+
+def after_view(charged: Charged, request: Any, response: Any) -> Any:
+    if not _is_left_to_middleware(charged, request, response):
+        answer(charged, response)
+    if request.META.get(_HUNG_UP_KEY):
+        _end(charged)
+    return response
+
+
+async def after_view_async(charged: Charged, request: Any, response: Any) -> Any:
+    if not _is_left_to_middleware(charged, request, response):
+        await answer_async(charged, response)
+    return response
+
+
+def after_error(charged: Charged, request: Any) -> None:
+    charged.leave_to_outer_layer(request)
+    _end(charged)
+
+
+async def after_error_async(charged: Charged, request: Any) -> None:
+    charged.leave_to_outer_layer(request)
+    await charged.end_async()
+
+
+async def after_hang_up(request: Any) -> None:
+    """Django closes nothing then. A blocking view runs on, and frees its slots when it returns."""
+    request.META[_HUNG_UP_KEY] = True
+    await asyncio.gather(*(charged.end_async() for charged in request.META[UNANSWERED_KEY]))
+
+
+def answer(charged: Charged, response: Any) -> Any:
+    if not isinstance(charged.lease, Lease):
+        return async_to_sync(answer_async)(charged, response)
+    if _is_response(response):
+        charged.answer(response.status_code)
+    if not _ends_with_its_stream(charged, response):
+        charged.end()
+    return with_headers(response, charged.headers())
+
+
+async def answer_async(charged: Charged, response: Any) -> Any:
+    if _is_response(response):
+        await charged.answer_async(response.status_code)
+    if not _ends_with_its_stream(charged, response):
+        await charged.end_async()
+    return with_headers(response, charged.headers())
+
+
+def with_headers(response: Any, fields: Mapping[str, str]) -> Any:
+    if _is_response(response):
+        layers.add_to(response, fields)
+    return response
+
+
+def _is_response(result: object) -> bool:
+    """Django has a clear error for a view that returns something else."""
+    return hasattr(result, "status_code")
+
+
+def _is_left_to_middleware(charged: Charged, request: Any, response: object) -> bool:
+    """Rendering runs the view's lazy queries, and may yet fail."""
+    return charged.leave_to_outer_layer(request) and not getattr(response, "is_rendered", True)
+
+
+def _end(charged: Charged) -> None:
+    if isinstance(charged.lease, Lease):
+        charged.end()
+    elif charged.lease.has_slots:
+        async_to_sync(charged.end_async)()
+
+
+def _ends_with_its_stream(charged: Charged, response: Any) -> bool:
+    if not (charged.lease.has_slots and getattr(response, "streaming", False)):
+        return False
+    chunks = response.streaming_content
+    if response.is_async:
+        response.streaming_content = _AsyncEndingBody(chunks, charged)
+    else:
+        response.streaming_content = EndingBody(chunks, partial(_end, charged))
+    return True
+
+
+class _AsyncEndingBody:
+    def __init__(self, chunks: AsyncIterator[bytes], charged: Charged) -> None:
+        self._chunks = chunks
+        self._charged = charged
+        self.close = partial(_end, charged)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._chunks:
+                yield chunk
+        finally:
+            await self._charged.end_async()
