@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The lock files are complete, so pip has nothing to resolve.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/node_modules/.bin:$(PATH)
 # Modules are compiled as they are first imported, and must be kept: the CDK's are huge.
@@ -15,7 +16,7 @@ demo: .venv/demo.stamp
 	$(BIN)/shardgate demo
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) -m "not thorough"
 
 install: .venv/dev.stamp node_modules/.package-lock.json
 
@@ -26,6 +27,7 @@ lint: install
 	$(BIN)/lint-imports
 
 soak: .venv/dev.stamp
+	$(PYTEST) -m thorough
 	$(BIN)/python -m tests.runtime.stress $(STRESS_ARGS)
 	$(BIN)/python -m tests.simulator soak $(ARGS)
 	$(BIN)/python -m tests.simulator soak --jobs --operations 100000 $(ARGS)

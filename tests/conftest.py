@@ -27,6 +27,7 @@ in_process.handle = referee.watched(in_process.handle)
 gc.set_threshold(20_000)  # the emulators make many short-lived objects
 
 BACKENDS = {"ministack": in_process.handle, "moto": moto_handle}
+_ON_MOTO_TOO = pytest.param("sync-moto", marks=pytest.mark.thorough)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -67,7 +68,7 @@ def _world(variant):
     wire.close()
 
 
-@pytest.fixture(params=["sync-ministack", "async-ministack", "sync-moto", "async-moto"])
+@pytest.fixture(params=["sync-ministack", "async-ministack", _ON_MOTO_TOO, "async-moto"])
 def everywhere(request):
     """Both clients, each on both emulators."""
     yield from _world(request.param)
@@ -85,7 +86,7 @@ def racing(request):
     yield from _world(request.param)
 
 
-@pytest.fixture(params=["sync-ministack", "sync-moto"])
+@pytest.fixture(params=["sync-ministack", _ON_MOTO_TOO])
 def stores(request):
     """Both emulators, where the kind of client does not matter."""
     yield from _world(request.param)

@@ -10,19 +10,18 @@ import pytest
 
 from shardgate import Admin
 from shardgate._local import in_process
+from tests.support.manual import python_of
 from tests.support.wire import Wire
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def python_of(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+# tests/infra runs deployment.md, in the process that has loaded the CDK already.
+RUN_HERE = [page for page in PAGES if python_of(page) and page.name != "deployment.md"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_a_page_s_python_runs_in_order(page, tmp_path):
     wire = Wire(in_process.handle)
     try:

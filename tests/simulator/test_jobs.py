@@ -83,6 +83,7 @@ def run(seed):
 run_intact = cache(run)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("safeguard", REMOVALS)
 def test_a_promise_is_broken_without(safeguard):
     remove, kind = REMOVALS[safeguard]

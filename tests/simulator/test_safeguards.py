@@ -11,6 +11,8 @@ from tests.simulator.safeguards import REMOVALS
 from tests.simulator.scenario import seeds_with
 from tests.simulator.world import simulate
 
+pytestmark = pytest.mark.thorough
+
 _RACES = "racing administrators"
 # The focus that needs each, and how the oracle must describe its loss.
 CAUGHT_BY = {
