@@ -23,6 +23,7 @@ class ChangingLimit:
         self._balances = {}  # by shard, as the next two
         self._versions = {}
         self._turned = {}  # under which versions it last changed its kind, and `_forced` then
+        self._dropped = []  # when, which shard, and its balance: a cached image may still show it
         self._forced = 0
         self._topped_up = 0
 
@@ -30,7 +31,8 @@ class ChangingLimit:
         name, shard = self._name, write.new.shard
         limit = write.new.limits.get(name)
         if limit is None:
-            self._balances.pop(shard, None)
+            if shard in self._balances:
+                self._dropped = [*self._dropped, (write.now_ms, shard, self._balances.pop(shard))]
             return
         spec = None if limit.dormant else self._history.in_force(self._bucket, versions)[name]
         balance = self._balances.setdefault(shard, Balance(name, self._skew_ms))
@@ -81,14 +83,12 @@ class ChangingLimit:
         """The least that images since `asked.images_since_ms` show at `at_ms`, read by `spec`."""
         least = {}
         for shard, count in shard_counts.items():
-            least[shard] = part_of(spec, count).least_share
-            levels = []
-            for mark in reversed(self._balances[shard].marks if shard in self._balances else ()):
-                if mark.epoch >= epoch:
-                    levels.append(self._project(mark, spec, asked, at_ms))
-                if mark.at_ms < asked.images_since_ms:
-                    break
-            least[shard] = min([least[shard], *levels])
+            since_ms = asked.images_since_ms
+            balances = [b for ms, s, b in self._dropped if s == shard and ms >= since_ms]
+            balances += [self._balances[shard]] if shard in self._balances else []
+            marks = [mark for balance in balances for mark in _marks_since(balance, since_ms)]
+            levels = [self._project(m, spec, asked, at_ms) for m in marks if m.epoch >= epoch]
+            least[shard] = min([part_of(spec, count).least_share, *levels])
         return least
 
     def _project(self, mark, spec, asked, at_ms):
@@ -123,3 +123,11 @@ class ChangingLimit:
                 f"{name!r} of {self._bucket}, which has changed its kind, gave "
                 f"{write.unforced(name)} from shard {shard}: {-left:.0f} too many",
             )
+
+
+def _marks_since(balance, since_ms):
+    """With the one that stood then."""
+    for mark in reversed(balance.marks):
+        yield mark
+        if mark.at_ms < since_ms:
+            return
