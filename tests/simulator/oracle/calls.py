@@ -196,6 +196,8 @@ class CallChecks:
             if not isinstance(result, Exception):
                 self._held[claim.process, *key] += amount
                 self._check_covered((claim.process, *key))
+            elif self._scenario.on_unavailable != "block":  # it counts what it could not write
+                self._have_degraded.add(claim.process)
 
     def check_charges(self):
         """At the end, a process that no fault touched has paid for exactly what it holds."""

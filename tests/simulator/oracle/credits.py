@@ -36,6 +36,9 @@ class CreditChecks:
             return
         for write in writes:
             self._apply(account, write)
+        if len(writes) > 1 and not first.is_merge:  # a pooling, which images may show half of
+            moved = sum(max(0, _tokens(write.new) - _tokens(write.old)) for write in writes)
+            account.rises.append((first.now_ms, moved))
         if (held := sum(account.by_shard.values())) != account.balance:
             kind = "over-admission" if held > account.balance else "lost tokens"
             raise Violation(kind, f"{first.bucket} has {held} of credits, not {account.balance}")
