@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,7 @@ from django.core.handlers.wsgi import WSGIHandler
 from django.http import Http404, HttpResponse, StreamingHttpResponse
 from django.template.response import TemplateResponse
 from django.test import RequestFactory, override_settings
-from django.utils.decorators import method_decorator
+from django.utils.decorators import async_only_middleware, method_decorator
 from django.views import View
 
 from shardgate import Limit, asgi, rate_limited
@@ -249,37 +248,95 @@ def test_a_throttled_view_that_returns_no_response_frees_its_slot(sandbox, free_
     assert (response.status_code, "RateLimit" in response.headers, free_slots()) == (500, True, 1)
 
 
-@pytest.mark.parametrize("hangs_up", ["before the view", "during it", "after it"])
-@pytest.mark.parametrize("kind", ["decorator", "throttle"])
-def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
-    sandbox, free_slots, kind, hangs_up
-):
+def limited(kind, view, limiter, options):
+    """The view behind that kind of limit, and the setting that it needs."""
     from rest_framework.views import APIView
 
-    def work(request):
-        if hangs_up == "during it":
-            hang_up()
-        assert free_slots() == 0
-        return StreamingHttpResponse(iter("a"))  # which nothing will close
+    if kind == "site":
+        return view, {"limiter": limiter, **options}
+    if kind == "decorator":
+        return rate_limit(limiter, **options)(view), {}
 
     class Report(APIView):
-        throttle_classes = (throttle_class(sandbox.limiter(), **SLOTS),)
-        get = staticmethod(work)
+        throttle_classes = (throttle_class(limiter, **options),)
+        get = staticmethod(view)
 
-    async def wait(request):
+    return Report.as_view(), {}
+
+
+@pytest.mark.parametrize("kind", ["site", "decorator", "throttle"])
+def test_a_commit_that_fails_after_the_view_is_the_status(sandbox, kind):
+    statuses = []
+    options = DEFAULTS | {"refund_if": statuses.append}
+    view, setting = limited(kind, lambda request: HttpResponse(), sandbox.limiter(), options)
+
+    def atomic(request):
+        view(request)
+        raise KeyError
+
+    response = wsgi_get(django_site(WSGIHandler, atomic, SHARDGATE=setting))
+    assert (statuses, "RateLimit" in response.headers) == ([500], True)
+
+
+def blocking_middleware(get_response):
+    return lambda request: get_response(request)
+
+
+@async_only_middleware
+def outlasting_middleware(get_response):
+    """Its client hangs up once the response has left the inner layers."""
+
+    async def respond(request):
+        await get_response(request)
+        request.scope["hung_up"].set()
         await asyncio.Event().wait()
 
-    def hang_up():
-        serving.cancel()
-        loop.run_until_complete(asyncio.wait([serving]))
+    return respond
 
-    view = Report.as_view() if kind == "throttle" else rate_limit(sandbox.limiter(), **SLOTS)(work)
-    request = RequestFactory().get("/")
-    with closing(asyncio.new_event_loop()) as loop:
-        serving = loop.create_task(RateLimitMiddleware(wait)(request))
-        loop.run_until_complete(asyncio.sleep(0))
-        if hangs_up == "before the view":
-            hang_up()
-        view(request)
-        hang_up()
-    assert free_slots() == 1
+
+BLOCKING, OUTLASTING = f"{__name__}.blocking_middleware", f"{__name__}.outlasting_middleware"
+
+
+@pytest.mark.parametrize(
+    "middleware",
+    [[MIDDLEWARE], [BLOCKING, MIDDLEWARE], [MIDDLEWARE, BLOCKING], [OUTLASTING, MIDDLEWARE]],
+    ids=["alone", "inside blocking", "outside blocking", "after the view"],
+)
+@pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
+@pytest.mark.parametrize("kind", ["site", "decorator", "throttle"])
+def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
+    sandbox, free_slots, kind, limiter, middleware
+):
+    hung_up, seen = asyncio.Event(), []
+    messages = iter([{"type": "http.request"}])
+
+    async def receive():
+        return next(messages, None) or (await hung_up.wait() and {"type": "http.disconnect"})
+
+    async def hang_up():
+        hung_up.set()
+        for _ in range(50):  # turns of the loop, for the cancellation to reach every layer
+            await asyncio.sleep(0)
+
+    def work(request):
+        if OUTLASTING not in middleware:
+            asyncio.run_coroutine_threadsafe(hang_up(), loop).result(30)
+        seen.append(free_slots())
+        return StreamingHttpResponse(iter("a"))  # which nothing will close
+
+    view, setting = limited(kind, work, getattr(sandbox, limiter)(), SLOTS)
+    app = django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting)
+    scope = {"type": "http", "method": "GET", "path": "/", "hung_up": hung_up}
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        runner.run(app(scope, receive, None))
+    assert (seen, free_slots()) == ([0], 1)
+
+
+def test_a_response_that_a_view_closes_itself_frees_no_slot(sandbox, free_slots):
+    @rate_limit(sandbox.limiter(), **SLOTS)
+    def view(request):
+        HttpResponse().close()  # which sends `request_finished`
+        return HttpResponse(f"{free_slots():g}")
+
+    assert (asgi_get(django_site(ASGIHandler, view)).text, free_slots()) == ("0", 1)

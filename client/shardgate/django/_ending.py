@@ -1,43 +1,73 @@
 """Ending a charged request, though its view raises, its response is replaced or its client goes."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Final
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
+from django.core.handlers.asgi import ASGIHandler, ASGIRequest
+from django.core.signals import request_finished
 
 from .. import Lease
 from .._http import layers
 from .._http.bodies import EndingBody
-from .._http.charged import UNANSWERED_KEY, Charged
+from .._http.charged import Charged
 
-_HUNG_UP_KEY: Final = "shardgate.hung_up"
+
+class _Holding(threading.local):
+    """Under ASGI, each request has a thread of its own for all of its blocking code."""
+
+    def __init__(self) -> None:
+        self.charges: set[Charged] = set()
+
+
+_holding: Final = _Holding()
 
 
 def end_at_the_latest(charged: Charged, request: Any) -> None:
-    """Django closes the request after whichever response it sent."""
+    """Django closes the request after whichever response it sent, but not after a hang-up."""
+    if not charged.lease.has_slots:
+        return
+    request = getattr(request, "_request", request)  # inside REST framework's
+    closing = ExitStack()
+    closing.callback(_end, charged)
+    closing.callback(request.close)
+    request.close = closing.close
+    if isinstance(request, ASGIRequest):
+        _holding.charges.add(charged)
+        closing.callback(_holding.charges.discard, charged)
+
+
+async def end_at_the_latest_async(charged: Charged, request: Any) -> None:
     if charged.lease.has_slots:
-        request = getattr(request, "_request", request)  # inside REST framework's
-        closing = ExitStack()
-        closing.callback(_end, charged)
-        closing.callback(request.close)
-        request.close = closing.close
+        try:
+            await sync_to_async(end_at_the_latest)(charged, request)
+        except BaseException:
+            await charged.end_async()
+            raise
+
+
+def _after_hang_up(sender: type | None, **_: object) -> None:
+    """It runs on the request's thread, and so only once a blocking view has returned."""
+    if sender and issubclass(sender, ASGIHandler):  # closing any response sends this signal too
+        while _holding.charges:
+            _end(_holding.charges.pop())
+
+
+request_finished.connect(_after_hang_up)
 
 
 def after_view(charged: Charged, request: Any, response: Any) -> Any:
-    if not _is_left_to_middleware(charged, request, response):
-        answer(charged, response)
-    if request.META.get(_HUNG_UP_KEY):
-        _end(charged)
-    return response
+    """The middleware answers if it can, since rendering or a commit may yet fail."""
+    return response if charged.leave_to_outer_layer(request) else answer(charged, response)
 
 
 async def after_view_async(charged: Charged, request: Any, response: Any) -> Any:
-    if not _is_left_to_middleware(charged, request, response):
-        await answer_async(charged, response)
-    return response
+    is_left = charged.leave_to_outer_layer(request)
+    return response if is_left else await answer_async(charged, response)
 
 
 def after_error(charged: Charged, request: Any) -> None:
@@ -45,15 +75,11 @@ def after_error(charged: Charged, request: Any) -> None:
     _end(charged)
 
 
-async def after_error_async(charged: Charged, request: Any) -> None:
+async def after_error_async(charged: Charged, request: Any, error: BaseException) -> None:
+    """A blocking view runs on after a hang-up, so its slots are left to `_after_hang_up`."""
     charged.leave_to_outer_layer(request)
-    await charged.end_async()
-
-
-async def after_hang_up(request: Any) -> None:
-    """Django closes nothing then. A blocking view runs on, and frees its slots when it returns."""
-    request.META[_HUNG_UP_KEY] = True
-    await asyncio.gather(*(charged.end_async() for charged in request.META[UNANSWERED_KEY]))
+    if not (isinstance(error, asyncio.CancelledError) and isinstance(request, ASGIRequest)):
+        await charged.end_async()
 
 
 def answer(charged: Charged, response: Any) -> Any:
@@ -83,11 +109,6 @@ def with_headers(response: Any, fields: Mapping[str, str]) -> Any:
 def _is_response(result: object) -> bool:
     """Django has a clear error for a view that returns something else."""
     return hasattr(result, "status_code")
-
-
-def _is_left_to_middleware(charged: Charged, request: Any, response: object) -> bool:
-    """Rendering runs the view's lazy queries, and may yet fail."""
-    return charged.leave_to_outer_layer(request) and not getattr(response, "is_rendered", True)
 
 
 def _end(charged: Charged) -> None:

@@ -1,7 +1,7 @@
 """The middleware."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -43,25 +43,26 @@ class RateLimitMiddleware:
         return _charging.refusal(request, error, legacy_headers, self._setting.get("on_refusal"))
 
     def _respond(self, request: Any) -> Any:
-        unanswered = _collect_unanswered(request)
-        response = self._get_response(request)
+        with _collecting_unanswered(request) as unanswered:
+            response = self._get_response(request)
         for charged in unanswered:
             _ending.answer(charged, response)
         return response
 
     async def _respond_async(self, request: Any) -> Any:
-        unanswered = _collect_unanswered(request)
-        try:
+        with _collecting_unanswered(request) as unanswered:
             response = await self._get_response(request)
-        except asyncio.CancelledError:
-            await _ending.after_hang_up(request)
-            raise
         for charged in unanswered:
             await _ending.answer_async(charged, response)
         return response
 
 
-def _collect_unanswered(request: Any) -> list[Charged]:
+@contextmanager
+def _collecting_unanswered(request: Any) -> Iterator[list[Charged]]:
+    """A charge that ends later, as the site's own does, must answer for itself."""
     unanswered: list[Charged] = []
     request.META[UNANSWERED_KEY] = unanswered
-    return unanswered
+    try:
+        yield unanswered
+    finally:
+        request.META.pop(UNANSWERED_KEY, None)
