@@ -240,3 +240,18 @@ def test_a_dependency_goes_by_the_response_that_is_sent(sandbox, options):
 
     left = '"rpm";a=2;w=0' if options else '"rpm";a=1;w=30'
     assert asgi_get(app, raises=False).headers["RateLimit"] == left
+
+
+@pytest.mark.parametrize("url", ["/", "/?raises=error"])
+def test_a_mounted_app_s_dependency_goes_by_what_its_parent_sends(sandbox, url):
+    statuses, parent = [], fastapi.FastAPI()
+    add_error_handlers(parent)
+    parent.mount("/", fastapi_app(sandbox.limiter(), DEFAULTS | {"refund_if": statuses.append}))
+
+    @parent.middleware("http")
+    async def replace(request, call_next):
+        await call_next(request)
+        return fastapi.Response(status_code=502)
+
+    response = asgi_get(parent, url=url, raises=False)
+    assert (statuses, "RateLimit" in response.headers) == ([response.status_code], True)
