@@ -22,8 +22,7 @@ _PROMPT_FIELDS: Final = ("messages", "input", "prompt", "system", "instructions"
 _SCHEMA_FIELDS: Final = ("tools", "functions", "response_format", "text", "output_config")
 _OUTPUT_FIELDS: Final = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _EARLIER_TURN_FIELDS: Final = ("previous_response_id", "conversation")
-# These only count tokens, or show an earlier call's usage again.
-_FREE_PATH: Final = re.compile(r"/(count_tokens|input_tokens|cancel|chat/completions/[^/]+)$")
+_COUNTING_PATHS: Final = ("/count_tokens", "/input_tokens")
 _INPUT_ONLY_PATHS: Final = ("/embeddings", "/moderations", "/audio/speech")
 _UNFINISHED_STATUSES: Final = ("queued", "in_progress")
 _UNFINISHED_EVENTS: Final = (
@@ -71,8 +70,7 @@ class LLMTokens:
         """None, so that the estimate stands, unless the response has its final usage."""
         if not (response.is_success and _may_use_tokens(response.request)):
             return None
-        is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
-        usage = _streamed_usage(response.content) if is_stream else _usage(_load(response.content))
+        usage = _reported_usage(response)
         if response.request.url.path.endswith(_INPUT_ONLY_PATHS):
             usage["completion_tokens"] = 0
         input_tokens = output_tokens = 0
@@ -94,7 +92,16 @@ class LLMTokens:
 
 
 def _may_use_tokens(request: Any) -> bool:
-    return request.method == "POST" and not _FREE_PATH.search(request.url.path)
+    return request.method == "POST" and not request.url.path.endswith(_COUNTING_PATHS)
+
+
+def _reported_usage(response: Any) -> dict[str, Any]:
+    """Empty if the call only edits, archives or cancels an object, whose usage it shows again."""
+    if response.headers.get("content-type", "").startswith("text/event-stream"):
+        return _streamed_usage(response.content)
+    shown, request = _load(response.content), response.request
+    is_repeat = shown.get("id") in request.url.path.split("/")[1:] and not _prompt_body(request)
+    return {} if is_repeat else _usage(shown)
 
 
 def _prompt_body(request: Any) -> dict[str, Any]:
