@@ -139,17 +139,17 @@ class BucketModel:
             )
         self._changing = {name: c.merged(heirs, versions) for name, c in self._changing.items()}
 
-    def may_refuse(self, amounts, asked, at_ms, shadow=False):
+    def may_refuse(self, amounts, asked, at_ms, shadow=False, short_of_credits=frozenset()):
         """Whether images taken since `asked.images_since_ms` can show it short at `at_ms`.
 
         That is of its hard limits, or else of its shadow ones.
         """
         earlier = [model for ms, model in self._before_merges if ms >= asked.images_since_ms]
         models = self, *earlier
-        question = amounts, asked, at_ms, shadow
+        question = amounts, asked, at_ms, shadow, short_of_credits
         return not self.is_followed or any(model._may_refuse(*question) for model in models)
 
-    def _may_refuse(self, amounts, asked, at_ms, shadow):
+    def _may_refuse(self, amounts, asked, at_ms, shadow, short_of_credits):
         versions = self._history.versions_at(self._bucket, asked.policy_since_ms)
         epoch = self._history.levels(self._bucket, versions)[-1].resets
         is_sharded = len(self._shards) > 1
@@ -191,6 +191,8 @@ class BucketModel:
                 if floors and sum(floors.values()) < amount + GRAIN * len(floors):
                     return True
         is_sampled = count > _WIDE_SHARDS and 0 in short_shards and len(short_shards) > 1
+        if short_shards:  # the wait is for one of these, as the others may lack the credits
+            short_shards |= short_of_credits & self._shards.keys()
         return may_wait_for_one and (is_sampled or short_shards == self._shards.keys())
 
     def _floors(self, name, epoch, capacity, asked, at_ms):

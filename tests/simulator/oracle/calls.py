@@ -146,7 +146,7 @@ class CallChecks:
         self._counts["refusals judged"] += 1
         # Short until the last millisecond, which makes both the refusal and its length needful.
         at_ms = claim.started_ms + retry_after_ms - 2
-        if not any(self._models[b].may_refuse(n, claim, at_ms) for b, n in possible.items()):
+        if not any(self._may_refuse(claim, *each, at_ms) for each in possible.items()):
             raise Violation(
                 "needless refusal",
                 f"{claim.process.name} told {claim.entity_id} to wait {retry_after_ms:.0f} ms for "
@@ -217,6 +217,12 @@ class CallChecks:
                         f"{process.name} holds {self._held[key]} of {name!r} of {bucket}, and "
                         f"was charged {charged}",
                     )
+
+    def _may_refuse(self, claim, bucket, amounts, at_ms):
+        short = set()
+        if CREDITS.name in amounts:
+            short = self._credits.short_shards(bucket, amounts[CREDITS.name], claim.images_since_ms)
+        return self._models[bucket].may_refuse(amounts, claim, at_ms, short_of_credits=short)
 
     def _can_judge(self, claim, buckets):
         was_deleted = any(self.deleted_ms[bucket] >= claim.policy_since_ms for bucket in buckets)

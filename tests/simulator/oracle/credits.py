@@ -14,7 +14,12 @@ class _Account:
         self.by_shard = {}  # from the moment of its split, whether or not it has an item yet
         self.debts = 0  # all that may have been taken without being there
         self.rises = []  # (when, amount)
+        self.replaced = []  # (when, shard, what it held until then)
         self.is_deleted = False
+
+    def place(self, shard, tokens, now_ms):
+        self.replaced.append((now_ms, shard, self.by_shard.get(shard, 0)))
+        self.by_shard[shard] = tokens
 
 
 class CreditChecks:
@@ -55,6 +60,12 @@ class CreditChecks:
             return True
         return account.balance - sum(n for ms, n in account.rises if ms >= since_ms) < amount
 
+    def short_shards(self, bucket, amount, since_ms):
+        """Those whose images, taken since then, can show less than `amount`."""
+        account = self._by_bucket.get(bucket) or _Account()
+        former = [(shard, n) for ms, shard, n in account.replaced if ms >= since_ms]
+        return {shard for shard, n in [*account.by_shard.items(), *former] if n < amount}
+
     def _apply(self, account, write):
         name, new = CREDITS.name, write.new
         top_up, charged = write.top_up.get(name, 0), write.charged.get(name, 0)
@@ -68,9 +79,10 @@ class CreditChecks:
         account.debts += max(0, -top_up)
         account.rises.append((write.now_ms, max(0, top_up) + returned))
         if write.is_merge or not new.is_tombstone:
-            account.by_shard[new.shard] = 0 if new.is_tombstone else _tokens(new)
+            account.place(new.shard, 0 if new.is_tombstone else _tokens(new), write.now_ms)
         if write.was_split:
-            account.by_shard[new.shard + write.old.shard_count] = new.split_off.get(_RULE, 0)
+            child = new.shard + write.old.shard_count
+            account.place(child, new.split_off.get(_RULE, 0), write.now_ms)
 
     def _spend(self, account, write, charged):
         self._counts["debits of credits judged"] += 1
