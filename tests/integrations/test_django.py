@@ -1,9 +1,12 @@
 """What only Django has: its setting, its class-based views and its streams."""
 
 import asyncio
+import gc
 import sys
+import weakref
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.asgi import ASGIHandler
@@ -264,18 +267,18 @@ def limited(kind, view, limiter, options):
     return Report.as_view(), {}
 
 
-@pytest.mark.parametrize("kind", ["site", "decorator", "throttle"])
-def test_a_commit_that_fails_after_the_view_is_the_status(sandbox, kind):
+@pytest.mark.parametrize("kind", ["decorator", "throttle"])
+def test_a_view_that_another_calls_ends_by_its_own_response(sandbox, free_slots, kind):
     statuses = []
-    options = DEFAULTS | {"refund_if": statuses.append}
-    view, setting = limited(kind, lambda request: HttpResponse(), sandbox.limiter(), options)
+    options = SLOTS | {"refund_if": statuses.append}
+    view, _ = limited(kind, lambda request: HttpResponse(status=401), sandbox.limiter(), options)
 
-    def atomic(request):
-        view(request)
-        raise KeyError
+    def outer(request):
+        assert "RateLimit" not in view(request)  # or a cache would show it to others
+        return HttpResponse(f"{free_slots():g}", status=302)
 
-    response = wsgi_get(django_site(WSGIHandler, atomic, SHARDGATE=setting))
-    assert (statuses, "RateLimit" in response.headers) == ([500], True)
+    response = wsgi_get(django_site(WSGIHandler, outer))
+    assert (statuses, response.text, "RateLimit" in response.headers) == ([401], "1", True)
 
 
 def blocking_middleware(get_response):
@@ -307,7 +310,7 @@ BLOCKING, OUTLASTING = f"{__name__}.blocking_middleware", f"{__name__}.outlastin
 def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
     sandbox, free_slots, kind, limiter, middleware
 ):
-    hung_up, seen = asyncio.Event(), []
+    hung_up, seen, statuses, leases = asyncio.Event(), [], [], weakref.WeakSet()
     messages = iter([{"type": "http.request"}])
 
     async def receive():
@@ -322,21 +325,32 @@ def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
         if OUTLASTING not in middleware:
             asyncio.run_coroutine_threadsafe(hang_up(), loop).result(30)
         seen.append(free_slots())
+        leases.add(request.META["shardgate.lease"])
         return StreamingHttpResponse(iter("a"))  # which nothing will close
 
-    view, setting = limited(kind, work, getattr(sandbox, limiter)(), SLOTS)
+    options = SLOTS | {"refund_if": statuses.append}
+    view, setting = limited(kind, work, getattr(sandbox, limiter)(), options)
     app = django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting)
     scope = {"type": "http", "method": "GET", "path": "/", "hung_up": hung_up}
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
         runner.run(app(scope, receive, None))
-    assert (seen, free_slots()) == ([0], 1)
+    assert seen == [0]
+    if (kind, limiter, middleware) == ("site", "async_limiter", [MIDDLEWARE, BLOCKING]):
+        gc.collect()
+        assert not leases  # asgiref tells no layer of this hang-up, so the slot has to lapse
+    else:
+        assert free_slots() == 1
+    assert kind == "site" or statuses == [200]
 
 
-def test_a_response_that_a_view_closes_itself_frees_no_slot(sandbox, free_slots):
-    @rate_limit(sandbox.limiter(), **SLOTS)
-    def view(request):
-        HttpResponse().close()  # which sends `request_finished`
+def test_the_end_of_another_request_on_its_thread_frees_no_slot(sandbox, free_slots):
+    other = django_site(ASGIHandler, lambda request: HttpResponse())
+
+    @rate_limit(sandbox.async_limiter(), **SLOTS)
+    async def view(request):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(other)) as client:
+            await client.get("http://app/")
         return HttpResponse(f"{free_slots():g}")
 
     assert (asgi_get(django_site(ASGIHandler, view)).text, free_slots()) == ("0", 1)

@@ -22,7 +22,6 @@ from .charged import UNANSWERED_KEY, Charged
 from .functions import is_async
 
 _SHOWN_KEY: Final = "shardgate.shown"
-_OUTERMOST_KEY: Final = "shardgate.outermost"  # of the apps that a request is mounted in
 
 
 def answer_for_dependencies(app: FastAPI) -> None:
@@ -34,9 +33,9 @@ def answer_for_dependencies(app: FastAPI) -> None:
 
     def build_with_ours() -> ASGIApp:
         middleware, handlers = app.user_middleware, app.exception_handlers
-        app.user_middleware = [Middleware(_Answering, app), *middleware, Middleware(_Showing)]
+        app.user_middleware = [Middleware(_Answering), *middleware, Middleware(_Showing)]
         last_resorts = [handlers[key] for key in handlers if key in (500, Exception)]
-        ours = _answering_crashes(app, last_resorts[-1] if last_resorts else _plain_500)
+        ours = _answering_crashes(last_resorts[-1] if last_resorts else _plain_500)
         app.exception_handlers = {**handlers, 500: ours, Exception: ours}
         try:
             return build()
@@ -49,14 +48,10 @@ def answer_for_dependencies(app: FastAPI) -> None:
 class _Answering:
     """Outside the app's own middleware, where the status is the one that is sent."""
 
-    def __init__(self, app: ASGIApp, owner: FastAPI) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self.app = app
-        self._owner = owner
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope.setdefault(_OUTERMOST_KEY, self._owner) is not self._owner:
-            await self.app(scope, receive, send)
-            return
         unanswered: list[Charged] = scope.setdefault(UNANSWERED_KEY, [])
         shown: set[Charged] = scope.setdefault(_SHOWN_KEY, set())
 
@@ -86,7 +81,7 @@ class _Showing:
         await self.app(scope, receive, send_with_headers)
 
 
-def _answering_crashes(owner: FastAPI, handler: Any) -> Any:
+def _answering_crashes(handler: Any) -> Any:
     """The response to an unhandled error passes through no middleware."""
 
     async def handle(request: Request, error: Exception) -> Any:
@@ -94,8 +89,7 @@ def _answering_crashes(owner: FastAPI, handler: Any) -> Any:
             response = await handler(request, error)
         else:
             response = await run_in_threadpool(handler, request, error)
-        is_outermost = request.scope.get(_OUTERMOST_KEY) is owner
-        unanswered: list[Charged] = request.scope[UNANSWERED_KEY] if is_outermost else []
+        unanswered: list[Charged] = request.scope.get(UNANSWERED_KEY, [])
         while unanswered and isinstance(response, Response):
             charged = unanswered.pop(0)
             await charged.answer_async(response.status_code)

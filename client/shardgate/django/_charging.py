@@ -38,11 +38,11 @@ async def respond_async(
         return await sync_to_async(refusal)(request, error, gate.legacy_headers, gate.on_refusal)
     if charged is None:
         return await get_response()
-    await _ending.end_at_the_latest_async(charged, request)
+    _ending.end_at_the_latest(charged, request)
     try:
         return await _ending.after_view_async(charged, request, await get_response())
-    except BaseException as error:
-        await _ending.after_error_async(charged, request, error)
+    except BaseException:
+        await _ending.after_error_async(charged, request)
         raise
 
 

@@ -1,73 +1,48 @@
 """Ending a charged request, though its view raises, its response is replaced or its client goes."""
 
 import asyncio
-import threading
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Final
 
 from asgiref.sync import async_to_sync, sync_to_async
-from django.core.handlers.asgi import ASGIHandler, ASGIRequest
-from django.core.signals import request_finished
 
 from .. import Lease
 from .._http import layers
 from .._http.bodies import EndingBody
 from .._http.charged import Charged
 
-
-class _Holding(threading.local):
-    """Under ASGI, each request has a thread of its own for all of its blocking code."""
-
-    def __init__(self) -> None:
-        self.charges: set[Charged] = set()
-
-
-_holding: Final = _Holding()
+_HUNG_UP_KEY: Final = "shardgate.hung_up"
 
 
 def end_at_the_latest(charged: Charged, request: Any) -> None:
-    """Django closes the request after whichever response it sent, but not after a hang-up."""
-    if not charged.lease.has_slots:
-        return
-    request = getattr(request, "_request", request)  # inside REST framework's
-    closing = ExitStack()
-    closing.callback(_end, charged)
-    closing.callback(request.close)
-    request.close = closing.close
-    if isinstance(request, ASGIRequest):
-        _holding.charges.add(charged)
-        closing.callback(_holding.charges.discard, charged)
-
-
-async def end_at_the_latest_async(charged: Charged, request: Any) -> None:
+    """Django closes the request after whichever response it sent."""
     if charged.lease.has_slots:
-        try:
-            await sync_to_async(end_at_the_latest)(charged, request)
-        except BaseException:
-            await charged.end_async()
-            raise
-
-
-def _after_hang_up(sender: type | None, **_: object) -> None:
-    """It runs on the request's thread, and so only once a blocking view has returned."""
-    if sender and issubclass(sender, ASGIHandler):  # closing any response sends this signal too
-        while _holding.charges:
-            _end(_holding.charges.pop())
-
-
-request_finished.connect(_after_hang_up)
+        request = getattr(request, "_request", request)  # inside REST framework's
+        closing = ExitStack()
+        closing.callback(_end, charged)
+        closing.callback(request.close)
+        request.close = closing.close
 
 
 def after_view(charged: Charged, request: Any, response: Any) -> Any:
-    """The middleware answers if it can, since rendering or a commit may yet fail."""
-    return response if charged.leave_to_outer_layer(request) else answer(charged, response)
+    """The headers are left to the middleware, if any, so that no view's cache keeps them."""
+    if not charged.leave_to_outer_layer(request):
+        answer(charged, response)
+    elif _is_final(response):
+        _conclude(charged, response)
+    if request.META.get(_HUNG_UP_KEY):
+        _end(charged)
+    return response
 
 
 async def after_view_async(charged: Charged, request: Any, response: Any) -> Any:
-    is_left = charged.leave_to_outer_layer(request)
-    return response if is_left else await answer_async(charged, response)
+    if not charged.leave_to_outer_layer(request):
+        await answer_async(charged, response)
+    elif _is_final(response):
+        await _conclude_async(charged, response)
+    return response
 
 
 def after_error(charged: Charged, request: Any) -> None:
@@ -75,28 +50,27 @@ def after_error(charged: Charged, request: Any) -> None:
     _end(charged)
 
 
-async def after_error_async(charged: Charged, request: Any, error: BaseException) -> None:
-    """A blocking view runs on after a hang-up, so its slots are left to `_after_hang_up`."""
+async def after_error_async(charged: Charged, request: Any) -> None:
+    """A blocking view runs on after a hang-up, so this takes its turn on that view's thread."""
     charged.leave_to_outer_layer(request)
-    if not (isinstance(error, asyncio.CancelledError) and isinstance(request, ASGIRequest)):
-        await charged.end_async()
+    if charged.lease.has_slots:
+        await sync_to_async(_end)(charged)
+
+
+def after_hang_up(request: Any, returned: Iterable[Charged]) -> None:
+    """Django closes nothing then. A view that is still running frees its slots when it returns."""
+    request.META[_HUNG_UP_KEY] = True
+    for charged in list(returned):
+        _end(charged)
 
 
 def answer(charged: Charged, response: Any) -> Any:
-    if not isinstance(charged.lease, Lease):
-        return async_to_sync(answer_async)(charged, response)
-    if _is_response(response):
-        charged.answer(response.status_code)
-    if not _ends_with_its_stream(charged, response):
-        charged.end()
+    _conclude(charged, response)
     return with_headers(response, charged.headers())
 
 
 async def answer_async(charged: Charged, response: Any) -> Any:
-    if _is_response(response):
-        await charged.answer_async(response.status_code)
-    if not _ends_with_its_stream(charged, response):
-        await charged.end_async()
+    await _conclude_async(charged, response)
     return with_headers(response, charged.headers())
 
 
@@ -109,6 +83,36 @@ def with_headers(response: Any, fields: Mapping[str, str]) -> Any:
 def _is_response(result: object) -> bool:
     """Django has a clear error for a view that returns something else."""
     return hasattr(result, "status_code")
+
+
+def _is_final(response: object) -> bool:
+    """Rendering runs the view's lazy queries, and may yet fail."""
+    return bool(getattr(response, "is_rendered", True))
+
+
+def _conclude(charged: Charged, response: Any) -> None:
+    if not isinstance(charged.lease, Lease):
+        async_to_sync(_conclude_async)(charged, response)
+        return
+    if _is_response(response):
+        charged.answer(response.status_code)
+    if not _ends_with_its_stream(charged, response):
+        charged.end()
+
+
+async def _conclude_async(charged: Charged, response: Any) -> None:
+    if _is_response(response):
+        await charged.answer_async(response.status_code)
+    if not _ends_with_its_stream(charged, response):
+        await charged.end_async()
+    elif task := asyncio.current_task():
+        task.add_done_callback(partial(_end_if_cancelled, charged))
+
+
+def _end_if_cancelled(charged: Charged, task: asyncio.Task[Any]) -> None:
+    """A hang-up while an outer middleware has the stream leaves it unsent and unclosed."""
+    if task.cancelled():
+        task.get_loop().run_in_executor(None, _end, charged)
 
 
 def _end(charged: Charged) -> None:

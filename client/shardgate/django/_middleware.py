@@ -1,11 +1,12 @@
 """The middleware."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 
 from .._http.charged import UNANSWERED_KEY, Charged
 from .._http.problems import REFUSALS
@@ -44,14 +45,22 @@ class RateLimitMiddleware:
 
     def _respond(self, request: Any) -> Any:
         with _collecting_unanswered(request) as unanswered:
-            response = self._get_response(request)
+            try:
+                response = self._get_response(request)
+            except asyncio.CancelledError:
+                _ending.after_hang_up(request, unanswered)
+                raise
         for charged in unanswered:
             _ending.answer(charged, response)
         return response
 
     async def _respond_async(self, request: Any) -> Any:
         with _collecting_unanswered(request) as unanswered:
-            response = await self._get_response(request)
+            try:
+                response = await self._get_response(request)
+            except asyncio.CancelledError:
+                await sync_to_async(_ending.after_hang_up)(request, unanswered)
+                raise
         for charged in unanswered:
             await _ending.answer_async(charged, response)
         return response
