@@ -255,3 +255,31 @@ def test_a_mounted_app_s_dependency_goes_by_what_its_parent_sends(sandbox, url):
 
     response = asgi_get(parent, url=url, raises=False)
     assert (statuses, "RateLimit" in response.headers) == ([response.status_code], True)
+
+
+def test_a_header_that_a_mounted_app_strips_stays_stripped(sandbox):
+    parent, app = fastapi.FastAPI(), fastapi_app(sandbox.limiter(), DEFAULTS)
+    add_error_handlers(parent)
+    parent.mount("/", app)
+
+    @app.middleware("http")
+    async def strip(request, call_next):
+        response = await call_next(request)
+        del response.headers["RateLimit"]
+        return response
+
+    assert "RateLimit" not in asgi_get(parent).headers
+
+
+def test_an_app_that_is_tried_after_another_answers_for_itself(sandbox):
+    first, second = (
+        fastapi.FastAPI(),
+        fastapi_app(sandbox.limiter(), DEFAULTS | {"refund_if": bool}),
+    )
+    add_error_handlers(first)
+
+    async def dispatch(scope, receive, send):
+        await first(scope, receive, lambda message: asyncio.sleep(0))
+        await second(scope, receive, send)
+
+    assert asgi_get(dispatch).headers["RateLimit"] == '"rpm";a=2;w=0'
