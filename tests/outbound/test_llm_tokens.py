@@ -53,6 +53,7 @@ def test_an_estimate_is_the_prompt_s_length_and_the_longest_answer(request_, exp
 
 
 ASKED = post(prompt="word")
+PASSED_ON = httpx2.Request("POST", "http://upstream/1/cancel", content=iter([b"{}"]), headers=JSON)
 
 
 def reply(usage, request=None, status=200, fields=()):
@@ -81,10 +82,12 @@ STEPS = [USAGE | {"type": "compaction"}, USAGE | {"type": "message"}]
         (stream({"type": "image_generation.completed", "usage": USAGE}), (3, 4)),
         (reply(USAGE, httpx2.Request("POST", "http://upstream", files={"file": b"x"})), (3, 4)),
         (reply(USAGE | {"iterations": STEPS}), (6, 8)),
-        (reply(USAGE, post("/v1/batches/1/cancel"), fields={"id": "1"}), None),
-        (reply(USAGE, post("/v1/chat/completions/1", metadata={}), fields={"id": "1"}), None),
-        (reply(USAGE, post("/v1/sessions/1", title="new"), fields={"id": "1"}), None),
-        (reply(USAGE, post("/v1/sessions/1/threads/2/archive"), fields={"id": "2"}), None),
+        (reply(USAGE, post("/v1/batches/1/cancel"), fields={"id": "1"}), (0, 0)),
+        (reply(USAGE, post("/v1/chat/completions/1", metadata={}), fields={"id": "1"}), (0, 0)),
+        (reply(USAGE, post("/v1/sessions/1", title="new"), fields={"id": "1"}), (0, 0)),
+        (reply(USAGE, post("/v1/sessions/1/threads/2/archive"), fields={"id": "2"}), (0, 0)),
+        (reply(USAGE, post("/v1/batches/a%2F1/cancel"), fields={"id": "a/1"}), (0, 0)),
+        (reply(USAGE, PASSED_ON, fields={"id": "1"}), (0, 0)),
         (reply(USAGE, post("/v1/sessions/1/turns"), fields={"id": "2"}), (3, 4)),
         (reply(USAGE, post("/v1/models/1", prompt="word"), fields={"id": "1"}), (3, 4)),
         (reply(USAGE, post("/v1/chat/completions/batch", messages=[])), (3, 4)),

@@ -96,12 +96,14 @@ def _may_use_tokens(request: Any) -> bool:
 
 
 def _reported_usage(response: Any) -> dict[str, Any]:
-    """Empty if the call only edits, archives or cancels an object, whose usage it shows again."""
+    """Zero if the call only edits, archives or cancels an object, whose usage it shows again."""
     if response.headers.get("content-type", "").startswith("text/event-stream"):
         return _streamed_usage(response.content)
     shown, request = _load(response.content), response.request
-    is_repeat = shown.get("id") in request.url.path.split("/")[1:] and not _prompt_body(request)
-    return {} if is_repeat else _usage(shown)
+    is_named_in_path = f"/{shown.get('id')}/" in f"{request.url.path}/"
+    if is_named_in_path and not any(_prompt_body(request).values()):
+        return {"input_tokens": 0, "output_tokens": 0}
+    return _usage(shown)
 
 
 def _prompt_body(request: Any) -> dict[str, Any]:
