@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -34,6 +35,7 @@ from tests.support.web_apps import (
     django_view,
     wsgi_get,
 )
+from tests.support.world import wait_until
 
 SLOTS = {"resource": "r", "consume": {"streams": 1}, "key": lambda request: "e"}
 
@@ -340,7 +342,7 @@ def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
         gc.collect()
         assert not leases  # asgiref tells no layer of this hang-up, so the slot has to lapse
     else:
-        assert free_slots() == 1
+        wait_until(lambda: free_slots() == 1)
     assert kind == "site" or statuses == [200]
 
 
@@ -354,3 +356,33 @@ def test_the_end_of_another_request_on_its_thread_frees_no_slot(sandbox, free_sl
         return HttpResponse(f"{free_slots():g}")
 
     assert (asgi_get(django_site(ASGIHandler, view)).text, free_slots()) == ("0", 1)
+
+
+@async_only_middleware
+def impatient_middleware(get_response):
+    """It gives up once the view has begun."""
+
+    async def respond(request):
+        request.began, request.has_answered = threading.Event(), threading.Event()
+        responding = asyncio.ensure_future(get_response(request))
+        await asyncio.to_thread(request.began.wait, 30)
+        responding.cancel()
+        await asyncio.wait([responding])
+        request.has_answered.set()
+        return HttpResponse(status=504)
+
+    return respond
+
+
+def test_a_time_limit_does_not_wait_for_the_view_that_keeps_its_slot(sandbox, free_slots):
+    seen = []
+
+    def view(request):
+        request.began.set()
+        seen.append((request.has_answered.wait(10), free_slots()))
+        return HttpResponse()
+
+    middleware = [f"{__name__}.impatient_middleware", MIDDLEWARE]
+    setting = SLOTS | {"limiter": sandbox.limiter()}
+    response = asgi_get(django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting))
+    assert (response.status_code, seen, free_slots()) == (504, [(True, 0)], 1)

@@ -22,8 +22,6 @@ from .charged import UNANSWERED_KEY, Charged
 from .functions import is_async
 
 _SHOWN_KEY: Final = "shardgate.shown"
-# While it is set, any other app is mounted within one that will answer for it.
-_ANSWERING_KEY: Final = "shardgate.answering"
 
 
 def answer_for_dependencies(app: FastAPI) -> None:
@@ -54,9 +52,6 @@ class _Answering:
         self.app = app
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope.get(_ANSWERING_KEY):
-            await self.app(scope, receive, send)
-            return
         unanswered: list[Charged] = scope.setdefault(UNANSWERED_KEY, [])
         shown: set[Charged] = scope.setdefault(_SHOWN_KEY, set())
 
@@ -66,11 +61,7 @@ class _Answering:
                     message = await answered(message, charged)
             await send(message)
 
-        scope[_ANSWERING_KEY] = True
-        try:
-            await self.app(scope, receive, send_answered)
-        finally:
-            scope[_ANSWERING_KEY] = False
+        await self.app(scope, receive, send_answered)
 
 
 class _Showing:
@@ -82,7 +73,7 @@ class _Showing:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             for charged in scope.get(UNANSWERED_KEY, ()) if starts_response(message) else ():
-                if not (charged.awaits_status or charged in scope[_SHOWN_KEY]):
+                if not charged.awaits_status:
                     message = with_headers(message, charged.headers())
                     scope[_SHOWN_KEY].add(charged)
             await send(message)
@@ -99,8 +90,7 @@ def _answering_crashes(handler: Any) -> Any:
         else:
             response = await run_in_threadpool(handler, request, error)
         unanswered: list[Charged] = request.scope.get(UNANSWERED_KEY, [])
-        is_mounted = request.scope.get(_ANSWERING_KEY)
-        while unanswered and not is_mounted and isinstance(response, Response):
+        while unanswered and isinstance(response, Response):
             charged = unanswered.pop(0)
             await charged.answer_async(response.status_code)
             layers.add_to(response, charged.headers())

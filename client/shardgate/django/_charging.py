@@ -41,8 +41,8 @@ async def respond_async(
     _ending.end_at_the_latest(charged, request)
     try:
         return await _ending.after_view_async(charged, request, await get_response())
-    except BaseException:
-        await _ending.after_error_async(charged, request)
+    except BaseException as error:
+        await _ending.after_error_async(charged, request, error)
         raise
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Final
 
@@ -14,6 +14,7 @@ from .._http.bodies import EndingBody
 from .._http.charged import Charged
 
 _HUNG_UP_KEY: Final = "shardgate.hung_up"
+_ending_tasks: Final[set[asyncio.Task[None]]] = set()  # the loop alone would not keep them
 
 
 def end_at_the_latest(charged: Charged, request: Any) -> None:
@@ -50,11 +51,13 @@ def after_error(charged: Charged, request: Any) -> None:
     _end(charged)
 
 
-async def after_error_async(charged: Charged, request: Any) -> None:
-    """A blocking view runs on after a hang-up, so this takes its turn on that view's thread."""
+async def after_error_async(charged: Charged, request: Any, error: BaseException) -> None:
     charged.leave_to_outer_layer(request)
-    if charged.lease.has_slots:
-        await sync_to_async(_end)(charged)
+    if isinstance(error, asyncio.CancelledError):
+        _end_after_blocking_code(charged)
+        await asyncio.sleep(0)  # so that it queues while a blocking middleware still takes work
+    else:
+        await charged.end_async()
 
 
 def after_hang_up(request: Any, returned: Iterable[Charged]) -> None:
@@ -62,6 +65,12 @@ def after_hang_up(request: Any, returned: Iterable[Charged]) -> None:
     request.META[_HUNG_UP_KEY] = True
     for charged in list(returned):
         _end(charged)
+
+
+def after_hang_up_on_the_loop(request: Any, returned: Iterable[Charged]) -> None:
+    request.META[_HUNG_UP_KEY] = True
+    for charged in list(returned):
+        _end_after_blocking_code(charged)
 
 
 def answer(charged: Charged, response: Any) -> Any:
@@ -112,7 +121,22 @@ async def _conclude_async(charged: Charged, response: Any) -> None:
 def _end_if_cancelled(charged: Charged, task: asyncio.Task[Any]) -> None:
     """A hang-up while an outer middleware has the stream leaves it unsent and unclosed."""
     if task.cancelled():
-        task.get_loop().run_in_executor(None, _end, charged)
+        _end_after_blocking_code(charged)
+
+
+def _end_after_blocking_code(charged: Charged) -> None:
+    """The request's thread works on after a cancellation, which must not wait for it."""
+
+    async def end() -> None:
+        try:
+            with suppress(RuntimeError):  # the thread has gone
+                await sync_to_async(lambda: None)()
+        finally:
+            await charged.end_async()
+
+    if charged.lease.has_slots:
+        _ending_tasks.add(task := asyncio.create_task(end()))
+        task.add_done_callback(_ending_tasks.discard)
 
 
 def _end(charged: Charged) -> None:

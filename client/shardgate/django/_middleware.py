@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 
 from .._http.charged import UNANSWERED_KEY, Charged
 from .._http.problems import REFUSALS
@@ -59,7 +59,7 @@ class RateLimitMiddleware:
             try:
                 response = await self._get_response(request)
             except asyncio.CancelledError:
-                await sync_to_async(_ending.after_hang_up)(request, unanswered)
+                _ending.after_hang_up_on_the_loop(request, unanswered)
                 raise
         for charged in unanswered:
             await _ending.answer_async(charged, response)
