@@ -242,19 +242,17 @@ def test_a_dependency_goes_by_the_response_that_is_sent(sandbox, options):
     assert asgi_get(app, raises=False).headers["RateLimit"] == left
 
 
-@pytest.mark.parametrize("url", ["/", "/?raises=error"])
-def test_a_mounted_app_s_dependency_goes_by_what_its_parent_sends(sandbox, url):
-    statuses, parent = [], fastapi.FastAPI()
-    add_error_handlers(parent)
-    parent.mount("/", fastapi_app(sandbox.limiter(), DEFAULTS | {"refund_if": statuses.append}))
+def test_a_subrequest_is_refunded_by_its_own_status(sandbox):
+    statuses, batch = [], fastapi.FastAPI()
+    add_error_handlers(batch)
+    login = fastapi_app(sandbox.limiter(), DEFAULTS | {"refund_if": statuses.append})
 
-    @parent.middleware("http")
-    async def replace(request, call_next):
-        await call_next(request)
-        return fastapi.Response(status_code=502)
+    @batch.get("/")
+    async def forward(request: fastapi.Request):
+        scope = {**request.scope, "query_string": b"status=401"}
+        await login(scope, request.receive, lambda message: asyncio.sleep(0))
 
-    response = asgi_get(parent, url=url, raises=False)
-    assert (statuses, "RateLimit" in response.headers) == ([response.status_code], True)
+    assert (asgi_get(batch).status_code, statuses) == (200, [401])
 
 
 def test_a_header_that_a_mounted_app_strips_stays_stripped(sandbox):
