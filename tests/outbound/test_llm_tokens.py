@@ -88,6 +88,8 @@ STEPS = [USAGE | {"type": "compaction"}, USAGE | {"type": "message"}]
         (reply(USAGE, post("/v1/sessions/1/threads/2/archive"), fields={"id": "2"}), (0, 0)),
         (reply(USAGE, post("/v1/batches/a%2F1/cancel"), fields={"id": "a/1"}), (0, 0)),
         (reply(USAGE, PASSED_ON, fields={"id": "1"}), (0, 0)),
+        (reply(None, post("/v1/runs/1/submit_tool_outputs"), fields={"id": "1"}), None),
+        (reply(USAGE, post("/v1/rerank/"), fields={"id": ""}), (3, 4)),
         (reply(USAGE, post("/v1/sessions/1/turns"), fields={"id": "2"}), (3, 4)),
         (reply(USAGE, post("/v1/models/1", prompt="word"), fields={"id": "1"}), (3, 4)),
         (reply(USAGE, post("/v1/chat/completions/batch", messages=[])), (3, 4)),

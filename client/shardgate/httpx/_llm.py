@@ -100,10 +100,11 @@ def _reported_usage(response: Any) -> dict[str, Any]:
     if response.headers.get("content-type", "").startswith("text/event-stream"):
         return _streamed_usage(response.content)
     shown, request = _load(response.content), response.request
-    is_named_in_path = f"/{shown.get('id')}/" in f"{request.url.path}/"
-    if is_named_in_path and not any(_prompt_body(request).values()):
+    usage, shown_id = _usage(shown), shown.get("id")
+    is_named_in_path = shown_id and f"/{shown_id}/" in f"{request.url.path}/"
+    if usage and is_named_in_path and not any(_prompt_body(request).values()):
         return {"input_tokens": 0, "output_tokens": 0}
-    return _usage(shown)
+    return usage
 
 
 def _prompt_body(request: Any) -> dict[str, Any]:
