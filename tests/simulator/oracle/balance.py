@@ -147,7 +147,9 @@ class Balance:
         child.most, child._debits, child._refundable = given + on_the_way + GRAIN, [], Counter()
         least = last.least - given - on_the_way - 1
         self.marks[-1] = last._replace(least=least, shard_count=count)
-        self.most += part.most_per_ms * self._skew_ms - given
+        # The child takes its half of what time in flight has added, as of the allowance for it.
+        handed_on = min(max(0, given - self.most / 2), part.most_per_ms * self._in_flight_ms)
+        self.most += part.most_per_ms * self._skew_ms + handed_on - given
         return child
 
     def on_pooled(self, write, excess, shortfall):
