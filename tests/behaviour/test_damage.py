@@ -10,7 +10,7 @@ ONE = {"n": 1}
 SHARD_1 = "default/BUCKET#e#r#1"
 ATTRIBUTES = [
     *("v", "fam", "inc", "gen", "bs", "hr", "wcu", "shard_count", "ps", "st", "rf", "vu"),
-    *("wt", "ru", "rm", "w0", "w2", "tk:n", "GSI2PK"),
+    *("wt", "ru", "rm", "w0", "w2", "tk:n", "GSI2PK", "GSI3PK"),
 ]
 DAMAGES = {
     "deleted": None,
@@ -103,7 +103,10 @@ def test_the_newest_shards_are_not_made_again_from_the_record_of_their_split(sin
         single.new_limiter().acquire("e", "r", ONE)
 
 
-def test_reset_removes_the_shards_that_have_lost_their_shard_0(w):
+@pytest.mark.parametrize("is_indexed", [True, False])
+def test_reset_removes_the_shards_that_have_lost_their_shard_0(w, is_indexed):
+    if not is_indexed:
+        damage(w, "no GSI3PK")
     damage(w, "deleted", "default/BUCKET#e#r#0")
     w.admin.reset("e", "r")
     assert [item["PK"]["S"] for item in w.items()] == ["default/BUCKET#sound#r#0"]
@@ -152,9 +155,10 @@ def test_use_that_still_lands_on_a_damaged_shard_is_dated_to_its_hour(w, monkeyp
     assert w.admin.usage("e", "r")[0].consumed == {"n": 10}
 
 
-def test_reset_mends_a_damaged_tombstone(w):
+@pytest.mark.parametrize("how", ["no st", "no GSI3PK"])
+def test_reset_mends_a_damaged_tombstone(w, how):
     w.admin.shrink_shards("e", "r")
-    damage(w, "no st")
+    damage(w, how)
     w.admin.reset("e", "r")
     w.admin.grow_shards("e", "r", 2)
     assert w.balance("n") == 100

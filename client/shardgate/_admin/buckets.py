@@ -77,7 +77,7 @@ def reset(context: AdminContext, key: BucketKey) -> Flow[None]:
     """A damaged bucket is deleted instead, and starts again with one full shard."""
     scope = Scope(key.entity_id, key.resource)
     yield from change_now(context, "reset", scope, lambda x: x._replace(resets=x.resets + 1))
-    items, states = yield from shard_items.read_all(context, scope)
+    items, states = yield from shard_items.read_every_place(context, key)
     if len(states) == len(items) and (yield from _has_every_shard(context, key)):
         # This removes only those of a bucket that lost its shard 0, which would never expire.
         yield from shard_items.delete(context, [i for i in items if shard_items.place_of(i)[1]])

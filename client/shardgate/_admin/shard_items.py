@@ -51,6 +51,11 @@ def read_all(
     return Stored(first.items + rest.items, first.states + rest.states)
 
 
+def read_every_place(context: AdminContext, key: BucketKey) -> Flow[Stored]:
+    """By key alone, since damage can hide an item from the index."""
+    return _read(context, {key: set(range(MAX_SHARD_COUNT))})
+
+
 def read_totals(context: AdminContext, scope: Scope, suffixes: Sequence[int]) -> Flow[list[Item]]:
     """As `read_all`. A merge moves usage between shards, so none is read on both sides of one."""
     stored = yield from read_all(context, scope, suffixes)
