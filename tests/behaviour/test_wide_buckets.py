@@ -93,6 +93,19 @@ def test_a_debt_holds_back_every_shard_but_later_ones_cost_a_write_each(box):
     assert box.admin().status("e", "r").limits["n"].available == -34
 
 
+def test_a_request_does_not_wait_for_the_one_shard_that_a_soft_limit_has_overdrawn(box):
+    soft = Limit.quota("s", 80, reset="year", soft=True)
+    box.admin().set_limits([Limit.per_minute("n", 800), soft])
+    box.admin().grow_shards("e", "r", 8)
+    limiter = box.limiter(rejection_cache_ttl=0)
+    limiter.acquire("e", "r", {"n": 800}).adjust({"n": 1})  # its one sweep of this minute
+    box.advance(12)
+    limiter.acquire("e", "r", {"s": 80.001})
+    for _ in range(2):  # the first empties that shard
+        limiter.acquire("e", "r", {"n": 15, "s": 1})
+    assert limiter.peek("e", "r").limits["s"].balance == -2.001
+
+
 @pytest.mark.parametrize(
     "limit", [Limit.per_minute("n", 1000), Limit.quota("n", 1000, reset="day")]
 )

@@ -190,7 +190,12 @@ class Batch:
         bucket, self._route = self._bucket, "gathered"
         pace, now_ms = bucket.view.pace, bucket.now_ms()
         debtor = bucket.reading(images.values()).soonest_shard(withdrawal.amounts)
-        if debtor is not None and pace.is_resting(now_ms):
+        if (
+            debtor is not None
+            and pace.is_resting(now_ms)
+            # A request cannot owe a hard limit, and would try until the shard had filled.
+            and withdrawal.may_take(withdrawal.amounts, bucket.advance(images[debtor], now_ms))
+        ):
             gathered = yield from take_as_debt(bucket, withdrawal, images[debtor])
         else:
             if debtor is not None and is_wide(bucket.view.count):
