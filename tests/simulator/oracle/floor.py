@@ -112,8 +112,10 @@ class RateFloor:
         charged, returned = write.charged.get(name, 0), write.returned(name)
         debit, stored = max(0, charged) * is_enforced, new.limits[name].tokens
         may_be_higher = write.is_rewrite or charged < 0 or returned > 0
-        mark = Mark(now_ms, 0, stored, versions, new.epoch, new.refilled_ms, may_be_higher)
         last = self._marks[-1] if self._marks else None
+        if last and new.limits[name].dormant:  # it keeps its rate until it is enforced again
+            versions = last.versions
+        mark = Mark(now_ms, 0, stored, versions, new.epoch, new.refilled_ms, may_be_higher)
         is_new = last is None or last.epoch != new.epoch
         bounds = self._bounds(mark if is_new else last, now_ms)
         share = bounds.least_share
