@@ -150,6 +150,7 @@ class Balance:
         # The child takes its half of what time in flight has added, as of the allowance for it.
         handed_on = min(max(0, given - self.most / 2), part.most_per_ms * self._in_flight_ms)
         self.most += part.most_per_ms * self._skew_ms + handed_on - given
+        child.most -= handed_on
         return child
 
     def on_pooled(self, write, excess, shortfall):
