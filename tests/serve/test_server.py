@@ -8,6 +8,8 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -54,15 +56,15 @@ def test_sigterm_finishes_requests_and_returns_prepaid_tokens(w):
         slow = pool.submit(client.post, "/v1/acquire", json=body)
         assert arrived.wait(30)
         client.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: is_refusing_connections(client))
+        wait_until(lambda: is_refusing_connections(client.base_url.port))
         may_go_on.set()
         assert (slow.result().status_code, client.process.wait(30)) == (200, 0)
     assert w.balance("n") == 10_000 - 40
 
 
-def is_refusing_connections(client):
+def is_refusing_connections(port):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", client.base_url.port)) != 0
+        return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
 def test_a_waiter_that_hangs_up_gives_up_its_place(w):
@@ -115,12 +117,26 @@ def test_it_will_not_start_open_to_others_or_without_its_table(w, options, code,
     assert (done.returncode, done.stdout) == (code, "") and words in done.stderr
 
 
-def test_local_serves_on_its_emulator():
+@pytest.mark.parametrize(
+    ("send", "number", "code"), [(os.kill, signal.SIGTERM, 0), (os.killpg, signal.SIGINT, 130)]
+)
+def test_local_serves_on_its_emulator_until_the_last_request_has_ended(send, number, code):
+    """A terminal sends Ctrl-C to every process of the group."""
     words = *COMMAND, "local", "--port", "0", "--serve", "--serve-port", "0"
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+    body = json.dumps(WHO).encode()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, process_group=0) as process:
         try:
             url = next(line for line in process.stdout if "SHARDGATE_URL" in line).split("=")[1]
-            response = httpx.post(f"{url.strip()}/v1/peek", json=WHO, trust_env=False, timeout=30)
+            port = httpx.URL(url.strip()).port
+            with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as caller:
+                headers = {"Content-Type": "application/json", "Content-Length": len(body)}
+                caller.request("POST", "/v1/peek", headers=headers | {"Expect": "100-continue"})
+                assert caller.sock.recv(64).startswith(b"HTTP/1.1 100")
+                send(process.pid, number)
+                wait_until(lambda: is_refusing_connections(port))
+                caller.send(body)
+                answer = json.load(caller.getresponse())
+            process.wait(30)
         finally:
             process.terminate()
-    assert (response.json()["limits"], process.returncode) == ({}, 0)
+    assert (answer.get("limits"), process.returncode) == ({}, code)

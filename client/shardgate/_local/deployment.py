@@ -44,7 +44,7 @@ def local_deployment(table_name: str, port: int = 0) -> Iterator[Emulator]:
 def _stop_aggregator(session: Any) -> None:
     """A function that is in the middle of a batch would outlive the emulator, and keep retrying."""
     config = Config(connect_timeout=1, read_timeout=5, retries={"total_max_attempts": 1})
-    with suppress(BotoCoreError, ClientError):  # Ctrl-C may have stopped the emulator already
+    with suppress(BotoCoreError, ClientError):  # a signal may have stopped the emulator already
         session.client("lambda", config=config).delete_function(FunctionName=_FUNCTION_NAME)
 
 

@@ -13,6 +13,14 @@ from shardgate_core.extras import require
 
 _HOST: Final = "127.0.0.1"
 _START_SECONDS: Final = 60.0
+# A terminal sends Ctrl-C to the child too, while this process still has requests to finish. A
+# process group of its own would also hide the terminal's closing from it, and leave it running.
+_RUN_MINISTACK: Final = """
+import runpy, signal
+if hasattr(signal, "pthread_sigmask"):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+runpy.run_module("ministack", run_name="__main__", alter_sys=True)
+"""
 
 
 class Emulator:
@@ -54,7 +62,7 @@ class Emulator:
         }
         with open(log_path, "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "ministack"],
+                [sys.executable, "-c", _RUN_MINISTACK],
                 env=environment,
                 cwd=self._directory.name,
                 stdin=subprocess.DEVNULL,
