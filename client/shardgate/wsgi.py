@@ -7,7 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from ._client.limiter import RateLimiter
 from ._http import layers
 from ._http.addresses import client_address
-from ._http.bodies import EndingBody
+from ._http.bodies import EndingBody, started
 from ._http.functions import evaluate
 from ._http.gate import Gate, Options
 from ._http.keys import api_key
@@ -60,7 +60,8 @@ class RateLimitMiddleware:
             return start_response(status, headers, exc_info)
 
         try:
-            return self.app(environ, start)
+            body = self.app(environ, start)
+            return body if has_started else started(body)
         except REFUSALS as error:  # of the app's own `acquire`
             if has_started:
                 raise

@@ -196,6 +196,25 @@ def test_wsgi_conforms_and_reports_what_the_app_settled(sandbox):
     assert_problem(wsgi_get(limited), 429)
 
 
+def test_wsgi_reads_a_generator_no_further_than_its_first_chunk_and_closes_it(sandbox):
+    events = []
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        try:
+            for chunk in (b"a", b"b"):
+                events.append(chunk)
+                yield chunk
+        finally:
+            events.append("closed")
+
+    limited = wsgi.RateLimitMiddleware(app, sandbox.limiter(), **DEFAULTS)
+    body = limited({"REQUEST_METHOD": "GET", "REMOTE_ADDR": PEER}, lambda *start: None)
+    body.close()
+    assert events == [b"a", "closed"]
+    assert wsgi_get(limited).content == b"ab"
+
+
 def test_fastapi_refuses_rightly_even_without_its_handlers(sandbox):
     limit = RateLimit(sandbox.limiter(), resource="api", consume={"rpm": 2})
     app = fastapi.FastAPI(dependencies=[fastapi.Depends(limit)])

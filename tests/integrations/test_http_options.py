@@ -167,11 +167,18 @@ def test_bare_middleware_answers_a_refusal_and_refunds_an_error(sandbox):
     def wsgi_app(environ, start_response):
         raise errors.pop(0)
 
+    def generator_app(environ, start_response):
+        yield from wsgi_app(environ, start_response)
+
     async def asgi_app(scope, receive, send):
         raise errors.pop(0)
 
     options = DEFAULTS | {"refund_if": lambda status: status in (429, 500)}
-    for module, app, get in [(wsgi, wsgi_app, wsgi_get), (asgi, asgi_app, asgi_get)]:
+    for module, app, get in [
+        (wsgi, wsgi_app, wsgi_get),
+        (wsgi, generator_app, wsgi_get),
+        (asgi, asgi_app, asgi_get),
+    ]:
         errors = [RateLimitExceeded(7), KeyError()]
         limited = module.RateLimitMiddleware(app, sandbox.limiter(), **options)
         assert get(limited).headers["Retry-After"] == "7"

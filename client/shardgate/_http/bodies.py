@@ -1,7 +1,8 @@
-"""A response body that says when it is over."""
+"""The start and the end of a blocking response's body."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import chain, islice
 from typing import Any
 
 
@@ -12,7 +13,7 @@ class EndingBody:
         self._chunks = chunks
         ending = ExitStack()
         ending.callback(on_end)
-        ending.callback(getattr(chunks, "close", lambda: None))
+        ending.callback(_close, chunks)
         self.close = ending.close
 
     def __iter__(self) -> Iterator[Any]:
@@ -21,3 +22,19 @@ class EndingBody:
                 yield chunk
         finally:
             self.close()
+
+
+def started(body: Iterable[bytes]) -> Iterable[bytes]:
+    """The same body, run as far as its first chunk. Until then a generator has done nothing."""
+    try:
+        chunks = iter(body)
+        first = list(islice(chunks, 1))
+    except BaseException:
+        _close(body)
+        raise
+    return EndingBody(chain(first, chunks), lambda: _close(body))
+
+
+def _close(body: Iterable[Any]) -> None:
+    if hasattr(body, "close"):
+        body.close()
