@@ -10,7 +10,7 @@ import pytest
 from shardgate import Limit
 from shardgate._cli import app, doctor
 from shardgate._cli.exercise import clock, scratch
-from shardgate._cli.exercise.steps import STEPS
+from shardgate._cli.exercise.run import STEPS
 from shardgate._cli.options import Options
 from shardgate_core import schema
 from shardgate_core.sdk import SdkOperations

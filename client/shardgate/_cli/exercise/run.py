@@ -8,9 +8,12 @@ from ... import Limit, RateLimiter
 from .. import output
 from ..finding import Finding
 from ..options import Options
+from . import bucket_steps
 from .clock import check_clock
 from .scratch import SORT_KEY, Scratch
-from .steps import STEPS, Step, WrongAnswer
+from .step import Step, WrongAnswer
+
+STEPS: Final = bucket_steps.STEPS
 
 _SEE_RUNBOOK: Final = "See 'A failed exercise' in the runbook."
 _LIMITER_TIMEOUT_SECONDS: Final = 10

@@ -1,11 +1,10 @@
-"""Each kind of call, built by the code that the limiter uses, and the answer that it must get.
+"""Each kind of call on a bucket, and the answer that it must get.
 
 Every step has a bucket to itself, so that one wrong answer does not spoil the steps after it. Its
 limits hold 1,000 tokens and gain one a second, and it is created with 600 of them spent. Time is
 passed in, so no answer depends on how long a call takes.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Final
 
@@ -21,18 +20,15 @@ from shardgate_core.units import TOKEN
 from ..._model.limit import MAX_LIMITS_PER_BUCKET
 from ..._model.settings import DEFAULT_WCU_PER_SECOND
 from .scratch import SORT_KEY, ScratchKey
+from .step import Step, WrongAnswer, expect
 
 _INDEX_LAG_SECONDS: Final = 10
 _INDEX_READS: Final = 20
 
 
-class WrongAnswer(Exception):
-    pass
-
-
 def _creation(table: Table, key: ScratchKey) -> Flow[str]:
     state = yield from _create(table, key)
-    _expect("the stored item", (yield from shards.read_one(table, key, 0)), state)
+    expect("the stored item", (yield from shards.read_one(table, key, 0)), state)
     second = writes.create(state, _delta(state, 1), _id(table))
     yield from _send(table, key, second, is_applied=False, tokens=400, used=600)
     return "the first writer wins, and the second is shown its item"
@@ -50,7 +46,7 @@ def _failed_condition(table: Table, key: ScratchKey) -> Flow[str]:
     too_much = _debit_of(table, state, 401)
     yield from _send(table, key, too_much, is_applied=False, tokens=400, used=600)
     missing = yield from shards.send(table, _debit_of(table, state._replace(shard=1), 1))
-    _expect("a debit of a missing shard", (missing.applied, missing.state), (False, None))
+    expect("a debit of a missing shard", (missing.applied, missing.state), (False, None))
     return "changes nothing, and returns the item if there is one"
 
 
@@ -108,7 +104,7 @@ def _merge(table: Table, key: ScratchKey) -> Flow[str]:
     stale = _merge_of(table, [root, child])
     child = yield from _send(table, key, _refund_of(table, child, 40), tokens=190, used=10)
     outcome = (yield from table.transact(stale)).outcome
-    _expect("a merge that missed a refund", outcome.name, Outcome.CONDITION_FAILED.name)
+    expect("a merge that missed a refund", outcome.name, Outcome.CONDITION_FAILED.name)
     yield from _merge_pair(table, key, [root, child], tokens=390, used=610)
     return "moves a shard's tokens and usage, unless it has changed"
 
@@ -120,7 +116,7 @@ def _tombstone(table: Table, key: ScratchKey) -> Flow[str]:
     yield from _send(table, key, delayed, is_applied=False, tokens=0, used=0)
     closing = writes.close_usage_hour(tombstone, _id(table))
     closed = yield from _send(table, key, closing, tokens=0, used=0)
-    _expect("the hours that closing it added", closed.usage_hour - tombstone.usage_hour, 1)
+    expect("the hours that closing it added", closed.usage_hour - tombstone.usage_hour, 1)
     donor = yield from _send(table, key, _split_of(table, root), tokens=175, used=650)
     replacing = partial(writes.create, moves.child_of(donor), NO_DELTA)
     yield from _send(
@@ -141,10 +137,10 @@ def _transaction(table: Table, key: ScratchKey) -> Flow[str]:
     ]:
         check = {"Key": key.item_key(2), "ConditionExpression": condition}
         actions = [("Update", update.params), ("Put", put.params), ("ConditionCheck", check)]
-        _expect("the outcome", (yield from table.transact(actions)).outcome.name, outcome.name)
+        expect("the outcome", (yield from table.transact(actions)).outcome.name, outcome.name)
         stored = filter(None, (yield from shards.read(table, key, [0, 1])).values())
         tokens = [limit.tokens / TOKEN for shard in stored for limit in shard.limits.values()]
-        _expect("the balances", tokens, balances)
+        expect("the balances", tokens, balances)
     return "applies all of its actions or none"
 
 
@@ -152,9 +148,9 @@ def _batch_read(table: Table, key: ScratchKey) -> Flow[str]:
     states = [(yield from _create(table, key)), (yield from _create(table, key, shard=1))]
     items = yield from table.get([key.item_key(shard) for shard in range(3)])
     found = sorted(map(codec.decode, items), key=lambda state: state.shard)
-    _expect("the shards", [state.shard for state in found], [0, 1])
+    expect("the shards", [state.shard for state in found], [0, 1])
     for pair in zip(found, states, strict=True):
-        _expect("an item", *pair)
+        expect("an item", *pair)
     return "returns the items that exist"
 
 
@@ -162,8 +158,8 @@ def _query(table: Table, key: ScratchKey) -> Flow[str]:
     state = yield from _create(table, key)
     params = _query_of(schema.PARTITION_KEY, key.item_key(0)["PK"]["S"], ">=")
     reply = yield from table.request("Query", {**params, "ConsistentRead": True})
-    _expect("the number of items", len(reply.body["Items"]), 1)
-    _expect("the item", codec.decode(reply.body["Items"][0]), state)
+    expect("the number of items", len(reply.body["Items"]), 1)
+    expect("the item", codec.decode(reply.body["Items"][0]), state)
     return "finds a new item at once"
 
 
@@ -173,7 +169,7 @@ def _index_query(index: str, table: Table, key: ScratchKey) -> Flow[str]:
     params = {**_query_of(attribute, index_key["S"], "="), "IndexName": index}
     for _ in range(_INDEX_READS):
         if items := (yield from table.request("Query", params)).body["Items"]:
-            _expect("the entries", items, [{**key.item_key(0), attribute: index_key}])
+            expect("the entries", items, [{**key.item_key(0), attribute: index_key}])
             return "finds a new item's keys"
         yield Sleep(_INDEX_LAG_SECONDS / _INDEX_READS)
     raise WrongAnswer(f"a new item is not in the index after {_INDEX_LAG_SECONDS} s")
@@ -184,18 +180,16 @@ def _deletion(table: Table, key: ScratchKey) -> Flow[str]:
     spared = yield from table.request(
         "DeleteItem", writes.delete(codec.encode(state._replace(incarnation="-")))
     )
-    _expect("deleting an earlier item", spared.outcome.name, Outcome.CONDITION_FAILED.name)
+    expect("deleting an earlier item", spared.outcome.name, Outcome.CONDITION_FAILED.name)
     old = (yield from table.request("DeleteItem", writes.delete(codec.encode(state)))).body.get(
         "Attributes"
     )
-    _expect("the deleted item", old and codec.decode(old), state)
-    _expect("what is left", (yield from shards.read_one(table, key, 0)), None)
+    expect("the deleted item", old and codec.decode(old), state)
+    expect("what is left", (yield from shards.read_one(table, key, 0)), None)
     return "returns the item, and spares a later one of the same key"
 
 
-Step = Callable[[Table, ScratchKey], Flow[str]]
-
-# Each returns a few words on what it saw. All rely on the first.
+# All rely on the first.
 STEPS: Final[dict[str, Step]] = {
     "creation": _creation,
     "debit": _debit,
@@ -235,7 +229,7 @@ def _create_pair(table: Table, key: ScratchKey) -> Flow[list[BucketState]]:
     """Two shards of 200 tokens each, and then 50 spent on the second."""
     state = yield from _create(table, key)
     donor = yield from _send(table, key, _split_of(table, state), tokens=200, used=600)
-    _expect("the shard count", donor.shard_count, 2)
+    expect("the shard count", donor.shard_count, 2)
     creation = writes.create(moves.child_of(donor), NO_DELTA, _id(table))
     child = yield from _send(table, key, creation, tokens=200, used=0)
     debit = _debit_of(table, child, 50)
@@ -257,12 +251,12 @@ def _merge_pair(
 ) -> Flow[list[BucketState]]:
     """Returns the shard that stays, which must have these amounts, and the tombstone."""
     outcome = (yield from table.transact(_merge_of(table, pair))).outcome
-    _expect("the outcome of a merge", outcome.name, Outcome.OK.name)
+    expect("the outcome of a merge", outcome.name, Outcome.OK.name)
     root, tombstone = (yield from shards.read(table, key, [0, 1])).values()
     if root is None or tombstone is None:
         raise WrongAnswer("an item is missing after a merge")
-    _expect("the shard count", root.shard_count, 1)
-    _expect("whether a tombstone is left", tombstone.is_tombstone, True)
+    expect("the shard count", root.shard_count, 1)
+    expect("whether a tombstone is left", tombstone.is_tombstone, True)
     _expect_amounts(root, tokens, used)
     _expect_amounts(tombstone, 0, 0)
     return [state._replace(key=key) for state in (root, tombstone)]
@@ -282,7 +276,7 @@ def _send(
     written = yield from shards.send(table, write)
     if (state := written.state) is None:
         raise WrongAnswer("a write failed its condition, and no item came back")
-    _expect("whether the write was applied", written.applied, is_applied)
+    expect("whether the write was applied", written.applied, is_applied)
     _expect_amounts(state, tokens, used, recent)
     return state._replace(key=key)  # decoding gives it a real bucket's key
 
@@ -335,21 +329,6 @@ def _id(table: Table) -> str:
 
 def _expect_amounts(state: BucketState, tokens: int, used: int, recent: int = 0) -> None:
     for name, limit in state.limits.items():
-        _expect("the balance", limit.tokens / TOKEN, tokens)
-        _expect("the usage", state.counters.get(OWN_USE + name, 0) / TOKEN, used)
-        _expect("the recent use", sum(limit.recent.values()) / TOKEN, recent)
-
-
-def _expect(what: str, found: object, expected: object) -> None:
-    if found == expected:
-        return
-    if isinstance(found, BucketState) and isinstance(expected, BucketState):
-        for field, *pair in zip(found._fields, found, expected, strict=True):
-            _expect(f"{field} of {what}", *pair)
-    raise WrongAnswer(f"{what}: expected {_describe(expected)}, got {_describe(found)}")
-
-
-def _describe(value: object) -> str:
-    if isinstance(value, BucketState):
-        return "an item"
-    return "nothing" if value is None else str(value).removesuffix(".0")
+        expect("the balance", limit.tokens / TOKEN, tokens)
+        expect("the usage", state.counters.get(OWN_USE + name, 0) / TOKEN, used)
+        expect("the recent use", sum(limit.recent.values()) / TOKEN, recent)
