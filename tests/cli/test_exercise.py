@@ -119,6 +119,11 @@ def off_by_one(body):
     balance["N"] = str(int(balance["N"]) + 1)
 
 
+def without_fractions(body):
+    balance = body["Attributes"]["tk:limit0"]
+    balance["N"] = str(round(float(balance["N"])))
+
+
 def applied_twice(call):
     """As a table would that ignored the ids of earlier writes."""
     status, body = call.forward()
@@ -135,6 +140,7 @@ def overwrites_a_tombstone(call):
 # By step: the operation that goes wrong, how, and what must be reported.
 WRONG = {
     "debit": ("UpdateItem", edited(off_by_one), "the balance: expected 300, got 300.001"),
+    "nine decimals": ("UpdateItem", edited(without_fractions), "expected 399.999999999, got 400"),
     "failed condition": ("UpdateItem", without("Item"), "no item came back"),
     "refill": ("UpdateItem", without("Attributes"), "a reply lacks"),
     "refund": (
@@ -166,6 +172,13 @@ WRONG = {
     "GSI2 query": ("Query", reply(Items=[]), "not in the index after 10 s"),
     "GSI3 query": ("Query", edited(lambda body: body["Items"][0].update(v={"N": "1"})), "entries"),
     "deletion": ("DeleteItem", without("Attributes"), "expected an item, got nothing"),
+    "slots": ("UpdateItem", without("Item"), "after taking it again: expected 1, got 0"),
+    "most holders": (
+        "UpdateItem",
+        edited(lambda body: body["Attributes"]["held"]["SS"].pop()),
+        "after taking: expected 64, got 63",
+    ),
+    "stored lease": ("PutItem", reply(), "a second claim was applied: expected False, got True"),
 }
 
 

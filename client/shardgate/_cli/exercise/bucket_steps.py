@@ -41,6 +41,16 @@ def _debit(table: Table, key: ScratchKey) -> Flow[str]:
     return "takes tokens blind, down to the last"
 
 
+def _nine_decimals(table: Table, key: ScratchKey) -> Flow[str]:
+    state, least, rest = (yield from _create(table, key)), 0.000000001, 399.999999999
+    debit = _debit_of(table, state, least)
+    yield from _send(table, key, debit, tokens=rest, used=600.000000001, recent=least)
+    yield from _send(table, key, _debit_of(table, state, rest), tokens=0, used=1000, recent=400)
+    too_much = _debit_of(table, state, least)
+    yield from _send(table, key, too_much, is_applied=False, tokens=0, used=1000, recent=400)
+    return "adds and compares a billionth of a token exactly"
+
+
 def _failed_condition(table: Table, key: ScratchKey) -> Flow[str]:
     state = yield from _create(table, key)
     too_much = _debit_of(table, state, 401)
@@ -193,6 +203,7 @@ def _deletion(table: Table, key: ScratchKey) -> Flow[str]:
 STEPS: Final[dict[str, Step]] = {
     "creation": _creation,
     "debit": _debit,
+    "nine decimals": _nine_decimals,
     "failed condition": _failed_condition,
     "refill": _refill,
     "refund": _refund,
@@ -268,9 +279,9 @@ def _send(
     write: writes.Write,
     *,
     is_applied: bool = True,
-    tokens: int,
-    used: int,
-    recent: int = 0,
+    tokens: float,
+    used: float,
+    recent: float = 0,
 ) -> Flow[BucketState]:
     """Send a write, and expect these amounts of every limit in the item that comes back."""
     written = yield from shards.send(table, write)
@@ -296,7 +307,7 @@ def _merge_of(table: Table, states: list[BucketState]) -> list[tuple[str, Item]]
     ]
 
 
-def _debit_of(table: Table, state: BucketState, amount: int) -> writes.Write:
+def _debit_of(table: Table, state: BucketState, amount: float) -> writes.Write:
     target = writes.Target(
         state.key, state.shard, state.family, state.stamp, state.rules, state.wcu_per_second
     )
@@ -318,8 +329,8 @@ def _query_of(attribute: str, partition_key: str, comparison: str) -> Item:
     return {"KeyConditionExpression": condition, "ExpressionAttributeValues": values}
 
 
-def _delta(state: BucketState, amount: int) -> Delta:
-    tokens = dict.fromkeys(state.limits, amount * TOKEN)
+def _delta(state: BucketState, amount: float) -> Delta:
+    tokens = dict.fromkeys(state.limits, round(amount * TOKEN))
     return Delta(tokens, {OWN_USE + name: taken for name, taken in tokens.items()})
 
 
@@ -327,7 +338,7 @@ def _id(table: Table) -> str:
     return shards.new_write_id(table)
 
 
-def _expect_amounts(state: BucketState, tokens: int, used: int, recent: int = 0) -> None:
+def _expect_amounts(state: BucketState, tokens: float, used: float, recent: float = 0) -> None:
     for name, limit in state.limits.items():
         expect("the balance", limit.tokens / TOKEN, tokens)
         expect("the usage", state.counters.get(OWN_USE + name, 0) / TOKEN, used)

@@ -8,12 +8,12 @@ from ... import Limit, RateLimiter
 from .. import output
 from ..finding import Finding
 from ..options import Options
-from . import bucket_steps
+from . import bucket_steps, lease_steps
 from .clock import check_clock
 from .scratch import SORT_KEY, Scratch
 from .step import Step, WrongAnswer
 
-STEPS: Final = bucket_steps.STEPS
+STEPS: Final = bucket_steps.STEPS | lease_steps.STEPS
 
 _SEE_RUNBOOK: Final = "See 'A failed exercise' in the runbook."
 _LIMITER_TIMEOUT_SECONDS: Final = 10

@@ -1,0 +1,90 @@
+"""Each kind of write to a cap's slots or a stored lease, and the answer that it must get."""
+
+from typing import Final
+
+from shardgate_core import keys
+from shardgate_core.effects import Flow
+from shardgate_core.keys import Item
+from shardgate_core.table import Table
+
+from ..._admission.stored import record
+from ..._slots import items
+from .scratch import SORT_KEY, ScratchKey
+from .step import Step, expect
+
+
+class _ScratchPlace(record.Place):
+    def item_key(self) -> Item:
+        return keys.item_key(super().item_key()["PK"]["S"], SORT_KEY)
+
+
+def _slots(table: Table, key: ScratchKey) -> Flow[str]:
+    slot_key, cap = items.SlotKey(key, SORT_KEY), 3
+    first, second = {"first": items.Holder(1, 1000)}, {"second": items.Holder(2, 1000)}
+    for what, takers, holders in [
+        ("taking a slot", first, first),
+        ("taking it again", {"first": items.Holder(1, 9000)}, first),
+        ("taking too many", {"second": items.Holder(3, 1000)}, first),
+        ("taking the last", second, first | second),
+    ]:
+        _expect_holders(what, (yield from items.take(table, slot_key, takers, cap)), holders)
+
+    renewed = {"first": items.Holder(1, 3000)}
+    for what, write, holders in [
+        ("a renewal", items.renew(table, slot_key, first, 3000), renewed | second),
+        ("a late renewal", items.renew(table, slot_key, first, 2000), renewed | second),
+        ("a late lapse", items.free(table, slot_key, first, if_lapsed=True), renewed | second),
+        ("a lapse", items.free(table, slot_key, second, if_lapsed=True), renewed),
+        ("freeing the last", items.free(table, slot_key, first), {}),
+    ]:
+        _expect_holders(what, (yield from write), holders)
+    return "admits no more holders than the cap, and lapses none that has renewed"
+
+
+def _most_holders(table: Table, key: ScratchKey) -> Flow[str]:
+    slot_key, count = items.SlotKey(key, SORT_KEY), items.MOST_HOLDERS_IN_A_WRITE
+    taken = {table.env.new_id(): items.Holder(1, 1000) for _ in range(count)}
+    renewed = dict.fromkeys(taken, items.Holder(1, 2000))
+    for what, write, holders in [
+        ("taking", items.take(table, slot_key, taken, count), taken),
+        ("renewing", items.renew(table, slot_key, taken, 2000), renewed),
+        ("a lapse", items.free(table, slot_key, renewed, if_lapsed=True), {}),
+    ]:
+        _expect_holders(what, (yield from write), holders)
+    return f"takes, renews and frees the slots of {count} holders at once"
+
+
+def _stored_lease(table: Table, key: ScratchKey) -> Flow[str]:
+    place = _ScratchPlace(*key)
+    claim = record.Record("first", "digest", table.env.now_ms())
+    claimed = yield from record.replace(table, place, None, claim)
+    expect("whether a claim was applied", claimed.applied, True)
+    rival = yield from record.replace(table, place, None, claim._replace(incarnation="second"))
+    expect("whether a second claim was applied", rival.applied, False)
+    expect("the lease that it was shown", rival.record, claimed.record)
+
+    change = claim._replace(content={})
+    changed = yield from record.replace(table, place, claimed.record, change)
+    expect("whether a change was applied", changed.applied, True)
+    stale = yield from record.replace(table, place, claimed.record, change)
+    expect("whether a change that missed another was applied", stale.applied, False)
+
+    for incarnation, left in [("second", changed.record), ("first", None)]:
+        yield from record.delete(table, place, incarnation)
+        expect(
+            f"after deleting the {incarnation} claim", (yield from record.read(table, place)), left
+        )
+    return "the first claim of an id wins, and no change overwrites another"
+
+
+STEPS: Final[dict[str, Step]] = {
+    "slots": _slots,
+    "most holders": _most_holders,
+    "stored lease": _stored_lease,
+}
+
+
+def _expect_holders(after: str, found: items.Holders, expected: items.Holders) -> None:
+    expect(f"the slots held after {after}", items.count(found), items.count(expected))
+    for holder_id, holder in expected.items():
+        expect(f"a holder after {after}", found.get(holder_id), holder)
