@@ -1,21 +1,15 @@
-"""What only Django has: its setting, its class-based views and its streams."""
+"""What only Django has: its setting and its class-based views."""
 
 import asyncio
-import gc
 import sys
-import threading
-import weakref
-from types import SimpleNamespace
 
-import httpx
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
-from django.http import Http404, HttpResponse, StreamingHttpResponse
-from django.template.response import TemplateResponse
+from django.http import Http404, HttpResponse
 from django.test import RequestFactory, override_settings
-from django.utils.decorators import async_only_middleware, method_decorator
+from django.utils.decorators import method_decorator
 from django.views import View
 
 from shardgate import Limit, asgi, rate_limited
@@ -28,16 +22,13 @@ from shardgate.django import (
 )
 from tests.support.web_apps import (
     DEFAULTS,
-    MIDDLEWARE,
     PEER,
     asgi_get,
     django_site,
     django_view,
+    page,
     wsgi_get,
 )
-from tests.support.world import wait_until
-
-SLOTS = {"resource": "r", "consume": {"streams": 1}, "key": lambda request: "e"}
 
 
 @pytest.mark.parametrize(
@@ -114,11 +105,6 @@ def test_the_dispatch_of_an_async_class_may_be_decorated(sandbox, limiter):
     assert "RateLimit" in replies[0].headers
 
 
-def page(request, render, status=200):
-    template = SimpleNamespace(render=lambda context, request: render())
-    return TemplateResponse(request, template, status=status)
-
-
 @pytest.mark.parametrize(("handler", "get"), [(WSGIHandler, wsgi_get), (ASGIHandler, asgi_get)])
 def test_a_refusal_may_be_a_template(sandbox, handler, get):
     setting = DEFAULTS | {"limiter": sandbox.limiter(), "consume": {"rpm": 3}}
@@ -168,221 +154,3 @@ def test_a_throttle_that_refuses_spares_the_next_one_s_tokens(sandbox):
     app = django_site(WSGIHandler, Report.as_view())
     assert [wsgi_get(app).status_code for _ in range(2)] == [200, 429]
     assert sandbox.admin().status("second", "api").limits["rpm"].balance == 1
-
-
-@pytest.fixture
-def free_slots(sandbox):
-    admin = sandbox.admin()
-    admin.set_limits([Limit.concurrent("streams", 1)], resource="r")
-    return lambda: admin.status("e", "r").limits["streams"].balance
-
-
-@pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
-@pytest.mark.parametrize("is_async", [False, True], ids=["iterator", "async iterator"])
-@pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
-@pytest.mark.parametrize(("handler", "get"), [(WSGIHandler, wsgi_get), (ASGIHandler, asgi_get)])
-def test_a_stream_holds_its_slot_to_the_last_byte_though_it_is_refunded(
-    sandbox, free_slots, handler, get, limiter, is_async
-):
-    def chunks():
-        yield f"{free_slots():g}"
-
-    async def async_chunks():
-        yield f"{free_slots():g}"
-
-    def view(request):
-        return StreamingHttpResponse(async_chunks() if is_async else chunks())
-
-    setting = SLOTS | {"limiter": getattr(sandbox, limiter)(), "refund_if": bool}
-    assert get(django_site(handler, view, SHARDGATE=setting)).text == "0"
-    assert free_slots() == 1
-
-
-def test_a_slot_is_freed_by_an_error_a_close_and_a_hang_up(sandbox, free_slots):
-    limit, request = rate_limit(sandbox.limiter(), **SLOTS), RequestFactory().get("/")
-    with pytest.raises(ZeroDivisionError):
-        limit(lambda request: 1 / 0)(request)
-    assert free_slots() == 1
-    response = limit(lambda request: StreamingHttpResponse(iter("ab")))(request)
-    assert free_slots() == 0
-    response.close()
-    assert free_slots() == 1
-
-    async def hang_up():
-        async def view(request):
-            asyncio.current_task().cancel()
-            await asyncio.Event().wait()
-
-        await rate_limit(sandbox.async_limiter(), **SLOTS)(view)(request)
-
-    with pytest.raises(asyncio.CancelledError):
-        asyncio.run(hang_up())
-    assert free_slots() == 1
-
-
-def test_a_template_is_rendered_within_its_slot_and_its_failure_is_the_status(sandbox, free_slots):
-    statuses = []
-    limit = rate_limit(sandbox.limiter(), **SLOTS, refund_if=statuses.append)
-    shown = limit(lambda request: page(request, lambda: f"{free_slots():g}"))
-    assert wsgi_get(django_site(WSGIHandler, shown)).text == "0"
-    wsgi_get(django_site(WSGIHandler, limit(lambda request: page(request, lambda: 1 / 0))))
-    assert (statuses, free_slots()) == ([200, 500], 1)
-
-
-@pytest.mark.parametrize("ours", [[], [MIDDLEWARE]], ids=["decorator", "and middleware"])
-def test_a_stream_that_is_never_sent_frees_its_slot(sandbox, free_slots, ours):
-    @rate_limit(sandbox.limiter(), **SLOTS)
-    def view(request):
-        return StreamingHttpResponse(iter("ab"), headers={"ETag": '"1"'})
-
-    middleware = ["django.middleware.http.ConditionalGetMiddleware", *ours]
-    app = django_site(WSGIHandler, view, MIDDLEWARE=middleware)
-    assert (wsgi_get(app, [("If-None-Match", '"1"')]).status_code, free_slots()) == (304, 1)
-
-
-def test_a_throttled_view_that_returns_no_response_frees_its_slot(sandbox, free_slots):
-    from rest_framework.views import APIView
-
-    class Report(APIView):
-        throttle_classes = (throttle_class(sandbox.limiter(), **SLOTS),)
-
-        def get(self, request):
-            return None
-
-    response = wsgi_get(django_site(WSGIHandler, Report.as_view()))
-    assert (response.status_code, "RateLimit" in response.headers, free_slots()) == (500, True, 1)
-
-
-def limited(kind, view, limiter, options):
-    """The view behind that kind of limit, and the setting that it needs."""
-    from rest_framework.views import APIView
-
-    if kind == "site":
-        return view, {"limiter": limiter, **options}
-    if kind == "decorator":
-        return rate_limit(limiter, **options)(view), {}
-
-    class Report(APIView):
-        throttle_classes = (throttle_class(limiter, **options),)
-        get = staticmethod(view)
-
-    return Report.as_view(), {}
-
-
-@pytest.mark.parametrize("kind", ["decorator", "throttle"])
-def test_a_view_that_another_calls_ends_by_its_own_response(sandbox, free_slots, kind):
-    statuses = []
-    options = SLOTS | {"refund_if": statuses.append}
-    view, _ = limited(kind, lambda request: HttpResponse(status=401), sandbox.limiter(), options)
-
-    def outer(request):
-        assert "RateLimit" not in view(request)  # or a cache would show it to others
-        return HttpResponse(f"{free_slots():g}", status=302)
-
-    response = wsgi_get(django_site(WSGIHandler, outer))
-    assert (statuses, response.text, "RateLimit" in response.headers) == ([401], "1", True)
-
-
-def blocking_middleware(get_response):
-    return lambda request: get_response(request)
-
-
-@async_only_middleware
-def outlasting_middleware(get_response):
-    """Its client hangs up once the response has left the inner layers."""
-
-    async def respond(request):
-        await get_response(request)
-        request.scope["hung_up"].set()
-        await asyncio.Event().wait()
-
-    return respond
-
-
-BLOCKING, OUTLASTING = f"{__name__}.blocking_middleware", f"{__name__}.outlasting_middleware"
-
-
-@pytest.mark.parametrize(
-    "middleware",
-    [[MIDDLEWARE], [BLOCKING, MIDDLEWARE], [MIDDLEWARE, BLOCKING], [OUTLASTING, MIDDLEWARE]],
-    ids=["alone", "inside blocking", "outside blocking", "after the view"],
-)
-@pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
-@pytest.mark.parametrize("kind", ["site", "decorator", "throttle"])
-def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
-    sandbox, free_slots, kind, limiter, middleware
-):
-    hung_up, seen, statuses, leases = asyncio.Event(), [], [], weakref.WeakSet()
-    messages = iter([{"type": "http.request"}])
-
-    async def receive():
-        return next(messages, None) or (await hung_up.wait() and {"type": "http.disconnect"})
-
-    async def hang_up():
-        hung_up.set()
-        for _ in range(50):  # turns of the loop, for the cancellation to reach every layer
-            await asyncio.sleep(0)
-
-    def work(request):
-        if OUTLASTING not in middleware:
-            asyncio.run_coroutine_threadsafe(hang_up(), loop).result(30)
-        seen.append(free_slots())
-        leases.add(request.META["shardgate.lease"])
-        return StreamingHttpResponse(iter("a"))  # which nothing will close
-
-    options = SLOTS | {"refund_if": statuses.append}
-    view, setting = limited(kind, work, getattr(sandbox, limiter)(), options)
-    app = django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting)
-    scope = {"type": "http", "method": "GET", "path": "/", "hung_up": hung_up}
-    with asyncio.Runner() as runner:
-        loop = runner.get_loop()
-        runner.run(app(scope, receive, None))
-    assert seen == [0]
-    if (kind, limiter, middleware) == ("site", "async_limiter", [MIDDLEWARE, BLOCKING]):
-        gc.collect()
-        assert not leases  # asgiref tells no layer of this hang-up, so the slot has to lapse
-    else:
-        wait_until(lambda: free_slots() == 1)
-    assert kind == "site" or statuses == [200]
-
-
-def test_the_end_of_another_request_on_its_thread_frees_no_slot(sandbox, free_slots):
-    other = django_site(ASGIHandler, lambda request: HttpResponse())
-
-    @rate_limit(sandbox.async_limiter(), **SLOTS)
-    async def view(request):
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(other)) as client:
-            await client.get("http://app/")
-        return HttpResponse(f"{free_slots():g}")
-
-    assert (asgi_get(django_site(ASGIHandler, view)).text, free_slots()) == ("0", 1)
-
-
-@async_only_middleware
-def impatient_middleware(get_response):
-    """It gives up once the view has begun."""
-
-    async def respond(request):
-        request.began, request.has_answered = threading.Event(), threading.Event()
-        responding = asyncio.ensure_future(get_response(request))
-        await asyncio.to_thread(request.began.wait, 30)
-        responding.cancel()
-        await asyncio.wait([responding])
-        request.has_answered.set()
-        return HttpResponse(status=504)
-
-    return respond
-
-
-def test_a_time_limit_does_not_wait_for_the_view_that_keeps_its_slot(sandbox, free_slots):
-    seen = []
-
-    def view(request):
-        request.began.set()
-        seen.append((request.has_answered.wait(10), free_slots()))
-        return HttpResponse()
-
-    middleware = [f"{__name__}.impatient_middleware", MIDDLEWARE]
-    setting = SLOTS | {"limiter": sandbox.limiter()}
-    response = asgi_get(django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting))
-    assert (response.status_code, seen, free_slots()) == (504, [(True, 0)], 1)

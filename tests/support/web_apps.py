@@ -6,6 +6,7 @@ the view raise `error`, `refusal` or `not_found`.
 
 import asyncio
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Annotated, NamedTuple
 
 import django
@@ -16,6 +17,7 @@ from django import http
 from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
+from django.template.response import TemplateResponse
 from django.test import override_settings
 from django.urls import re_path
 from fastapi.responses import JSONResponse, PlainTextResponse
@@ -135,6 +137,11 @@ def django_view(request):
 
 async def async_django_view(request):
     return django_view(request)
+
+
+def page(request, render, status=200):
+    template = SimpleNamespace(render=lambda context, request: render())
+    return TemplateResponse(request, template, status=status)
 
 
 def django_site(handler, view, **options):
