@@ -3,10 +3,11 @@
 import asyncio
 import gc
 import threading
-import weakref
+from contextlib import closing, suppress
 
 import httpx
 import pytest
+from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import HttpResponse, StreamingHttpResponse
@@ -28,6 +29,31 @@ from tests.support.web_apps import (
 from tests.support.world import wait_until
 
 SLOTS = {"resource": "r", "consume": {"streams": 1}, "key": lambda request: "e"}
+
+
+class Caller:
+    """An ASGI client that can hang up."""
+
+    def __init__(self):
+        self.hung_up = asyncio.Event()
+        self._messages = iter([{"type": "http.request"}])
+
+    async def get(self, app, send=None):
+        self._loop = asyncio.get_running_loop()
+        scope = {"type": "http", "method": "GET", "path": "/", "caller": self}
+        await app(scope, self._receive, send)
+
+    async def hang_up(self):
+        self.hung_up.set()
+        for _ in range(50):  # turns of the loop, for the cancellation to reach every layer
+            await asyncio.sleep(0)
+
+    def hang_up_from_a_thread(self):
+        asyncio.run_coroutine_threadsafe(self.hang_up(), self._loop).result(30)
+
+    async def _receive(self):
+        message = next(self._messages, None)
+        return message or (await self.hung_up.wait() and {"type": "http.disconnect"})
 
 
 @pytest.fixture
@@ -56,6 +82,60 @@ def test_a_stream_holds_its_slot_to_the_last_byte_though_it_is_refunded(
     setting = SLOTS | {"limiter": getattr(sandbox, limiter)(), "refund_if": bool}
     assert get(django_site(handler, view, SHARDGATE=setting)).text == "0"
     assert free_slots() == 1
+
+
+@pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
+@pytest.mark.parametrize("is_async", [False, True], ids=["iterator", "async iterator"])
+@pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
+@pytest.mark.parametrize("handler", [WSGIHandler, ASGIHandler])
+def test_a_stream_holds_its_slot_while_it_is_sent_though_django_read_it_first(
+    sandbox, free_slots, handler, limiter, is_async
+):
+    async def async_chunks():
+        yield "a"
+
+    async def send(message):
+        if message.get("body"):
+            seen.append(free_slots())
+
+    view = rate_limit(getattr(sandbox, limiter)(), **SLOTS)(
+        lambda request: StreamingHttpResponse(async_chunks() if is_async else iter("a"))
+    )
+    app, seen = django_site(handler, view), []
+    if handler is ASGIHandler:
+        asyncio.run(Caller().get(app, send))
+    else:
+        with closing(app(RequestFactory().get("/").environ, lambda *start: None)) as body:
+            seen += [free_slots() for _ in body]
+    assert (seen, free_slots()) == ([0], 1)
+
+
+@pytest.fixture
+def no_collector():
+    """A quiet worker may not collect a cycle for hours."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
+@pytest.mark.parametrize("handler", [WSGIHandler, ASGIHandler])
+def test_a_stream_whose_headers_the_server_rejects_frees_its_slot(
+    sandbox, free_slots, no_collector, handler, limiter
+):
+    def reject(*start):
+        raise ValueError
+
+    view = rate_limit(getattr(sandbox, limiter)(), **SLOTS)(
+        lambda request: StreamingHttpResponse(iter("a"))
+    )
+    app = django_site(handler, view)
+    with suppress(ValueError):
+        if handler is ASGIHandler:
+            asyncio.run(Caller().get(app, reject))
+        else:
+            app(RequestFactory().get("/").environ, reject)
+    wait_until(lambda: free_slots() == 1)
 
 
 def test_a_slot_is_freed_by_an_error_a_close_and_a_hang_up(sandbox, free_slots):
@@ -152,58 +232,93 @@ def outlasting_middleware(get_response):
     """Its client hangs up once the response has left the inner layers."""
 
     async def respond(request):
-        await get_response(request)
-        request.scope["hung_up"].set()
+        response = await get_response(request)
+        request.scope["caller"].hung_up.set()
         await asyncio.Event().wait()
+        return response
+
+    return respond
+
+
+@async_only_middleware
+def task_middleware(get_response):
+    """As `wait_for` does on Python 3.11."""
+
+    async def respond(request):
+        return await asyncio.ensure_future(get_response(request))
 
     return respond
 
 
 BLOCKING, OUTLASTING = f"{__name__}.blocking_middleware", f"{__name__}.outlasting_middleware"
+CHAINS = {
+    "alone": [MIDDLEWARE],
+    "inside blocking": [BLOCKING, MIDDLEWARE],
+    "outside blocking": [MIDDLEWARE, BLOCKING],
+    "after the view": [OUTLASTING, MIDDLEWARE],
+    "after the view's task": [OUTLASTING, f"{__name__}.task_middleware", MIDDLEWARE],
+}
 
 
-@pytest.mark.parametrize(
-    "middleware",
-    [[MIDDLEWARE], [BLOCKING, MIDDLEWARE], [MIDDLEWARE, BLOCKING], [OUTLASTING, MIDDLEWARE]],
-    ids=["alone", "inside blocking", "outside blocking", "after the view"],
-)
+@pytest.mark.parametrize("middleware", CHAINS.values(), ids=CHAINS)
 @pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
 @pytest.mark.parametrize("kind", ["site", "decorator", "throttle"])
 def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
-    sandbox, free_slots, kind, limiter, middleware
+    sandbox, free_slots, no_collector, kind, limiter, middleware
 ):
-    hung_up, seen, statuses, leases = asyncio.Event(), [], [], weakref.WeakSet()
-    messages = iter([{"type": "http.request"}])
-
-    async def receive():
-        return next(messages, None) or (await hung_up.wait() and {"type": "http.disconnect"})
-
-    async def hang_up():
-        hung_up.set()
-        for _ in range(50):  # turns of the loop, for the cancellation to reach every layer
-            await asyncio.sleep(0)
+    caller, seen, statuses = Caller(), [], []
 
     def work(request):
         if OUTLASTING not in middleware:
-            asyncio.run_coroutine_threadsafe(hang_up(), loop).result(30)
+            caller.hang_up_from_a_thread()
         seen.append(free_slots())
-        leases.add(request.META["shardgate.lease"])
         return StreamingHttpResponse(iter("a"))  # which nothing will close
 
     options = SLOTS | {"refund_if": statuses.append}
     view, setting = limited(kind, work, getattr(sandbox, limiter)(), options)
-    app = django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting)
-    scope = {"type": "http", "method": "GET", "path": "/", "hung_up": hung_up}
-    with asyncio.Runner() as runner:
-        loop = runner.get_loop()
-        runner.run(app(scope, receive, None))
+    asyncio.run(
+        caller.get(django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting))
+    )
     assert seen == [0]
-    if (kind, limiter, middleware) == ("site", "async_limiter", [MIDDLEWARE, BLOCKING]):
-        gc.collect()
-        assert not leases  # asgiref tells no layer of this hang-up, so the slot has to lapse
-    else:
-        wait_until(lambda: free_slots() == 1)
+    if (kind, middleware) == ("throttle", CHAINS["after the view's task"]):
+        gc.collect()  # REST framework keeps the response in a cycle
+    wait_until(lambda: free_slots() == 1)
     assert kind == "site" or statuses == [200]
+
+
+@pytest.mark.parametrize("chain", ["alone", "inside blocking", "outside blocking"])
+@pytest.mark.parametrize("is_template", [False, True], ids=["async view", "template"])
+def test_after_a_hang_up_so_does_the_blocking_code_of_another_view(
+    sandbox, free_slots, is_template, chain
+):
+    caller, seen = Caller(), []
+
+    def work():
+        caller.hang_up_from_a_thread()
+        seen.append(free_slots())
+
+    async def async_view(request):
+        await sync_to_async(work)()
+
+    view = (lambda request: page(request, work)) if is_template else async_view
+    view = rate_limit(sandbox.async_limiter(), **SLOTS)(view)
+    with asyncio.Runner() as runner:
+        runner.run(caller.get(django_site(ASGIHandler, view, MIDDLEWARE=CHAINS[chain])))
+    assert seen == [0]
+    wait_until(lambda: free_slots() == 1)
+
+
+def test_a_hang_up_while_one_slot_is_being_freed_frees_the_next(sandbox, free_slots):
+    def hang_up(status):
+        asyncio.current_task().cancel()
+        return False
+
+    limiter = sandbox.limiter()
+    inner = rate_limit(limiter, **SLOTS | {"key": lambda request: "inner", "refund_if": hang_up})
+    view = rate_limit(limiter, **SLOTS)(inner(lambda request: page(request, str)))
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(Caller().get(django_site(ASGIHandler, view)))
+    wait_until(lambda: free_slots() == 1)
 
 
 def test_the_end_of_another_request_on_its_thread_frees_no_slot(sandbox, free_slots):

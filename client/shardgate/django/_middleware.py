@@ -51,18 +51,18 @@ class RateLimitMiddleware:
                 _ending.after_hang_up(request, unanswered)
                 raise
         for charged in unanswered:
-            _ending.answer(charged, response)
+            _ending.answer(charged, request, response)
         return response
 
     async def _respond_async(self, request: Any) -> Any:
-        with _collecting_unanswered(request) as unanswered:
-            try:
+        try:
+            with _collecting_unanswered(request) as unanswered:
                 response = await self._get_response(request)
-            except asyncio.CancelledError:
-                _ending.after_hang_up_on_the_loop(request, unanswered)
-                raise
-        for charged in unanswered:
-            await _ending.answer_async(charged, response)
+            for charged in unanswered:
+                await _ending.answer_async(charged, request, response)
+        except asyncio.CancelledError:
+            await _ending.after_hang_up_async(request, unanswered)
+            raise
         return response
 
 
