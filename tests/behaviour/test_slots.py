@@ -14,6 +14,7 @@ from shardgate import (
     RequestTooLarge,
     ResourceDisabled,
 )
+from shardgate_core.replies import Outcome, Reply
 from tests.support.wire import DROP, before, error, lose_reply
 from tests.support.world import in_threads, refusal, wait_until
 
@@ -334,6 +335,30 @@ def test_a_flood_that_is_shed_is_held_to_the_cap_as_last_seen(w):
     leases += hold(limiter, 3)
     w.wire.heal()
     assert [lease.degraded for lease in [*leases, *hold(limiter, 1)]][1:] == [True]
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_an_unmetered_slot_outlasts_the_shared_write_that_its_request_gave_up_on(
+    box, monkeypatch, mode
+):
+    limiter, perform = box.async_limiter(on_unavailable=mode, local_fraction=1), box._perform
+
+    def throttle_slots(call):
+        is_take = call.operation == "UpdateItem" and "/SLOTS#" in str(call.params)
+        return Reply(Outcome.BUSY, {}) if is_take else perform(call)
+
+    async def flood():
+        await limiter.peek("e", "r")
+        monkeypatch.setattr(box, "_perform", throttle_slots)
+        calls = []
+        for _ in range(30):
+            calls.append(asyncio.create_task(limiter.acquire("e", "r", SLOT)))
+            await asyncio.sleep(0)
+            box.advance(0.3)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    leases = [each for each in asyncio.run(flood()) if not isinstance(each, Exception)]
+    assert [lease.has_slots for lease in leases] == [True, True]
 
 
 def test_a_renewal_that_fails_is_soon_tried_again(box):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardgate_core.effects import Flow, attempt_all, run_all
 from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
@@ -72,19 +72,16 @@ class Slots:
             if holding.is_open:
                 yield from self._renewal.keep(holding)
 
-    def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> None:
-        """On any thread, for `on_unavailable`. Raises `NoSlot`, and then none of these is held."""
-        settings, wanted = self._settings, [each for each in holdings if not each.is_open]
-        for holding in wanted:
-            room = math.inf if is_outage else holding.cap - self.lanes.last_in_use(holding.key)
-            if settings.on_unavailable == "local":
-                room = min(room, max(1, round(holding.cap * settings.local_fraction)))
-            holding.is_metered, holding.is_open = False, True
-            if room < math.inf:
-                self._unmetered.take(holding, int(room))
-        for refusal in _refusals(holdings):
-            self.undo_unmetered(holdings)
+    def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> list[Holding]:
+        """On any thread, for `on_unavailable`. Returns what the request then holds.
+
+        Raises `NoSlot`, and then nothing more is held.
+        """
+        held = [each if each.is_open else self._grant(each, is_outage) for each in holdings]
+        for refusal in _refusals(held):
+            self.undo_unmetered(held)
             raise refusal
+        return held
 
     def undo_unmetered(self, holdings: Sequence[Holding]) -> None:
         for holding in holdings:
@@ -117,6 +114,16 @@ class Slots:
     def give_up(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
         with suppress(ShardgateError):
             yield from self.free(holdings, deadline)
+
+    def _grant(self, unanswered: Holding, is_outage: bool) -> Holding:
+        """A copy, since a shared write may yet open or close the one that it was asked to take."""
+        settings, holding = self._settings, replace(unanswered, is_metered=False, is_open=True)
+        room = math.inf if is_outage else holding.cap - self.lanes.last_in_use(holding.key)
+        if settings.on_unavailable == "local":
+            room = min(room, max(1, round(holding.cap * settings.local_fraction)))
+        if room < math.inf:
+            self._unmetered.take(holding, int(room))
+        return holding
 
     def _take(self, holding: Holding, deadline: float) -> Flow[None]:
         cap = holding.cap - self._unmetered.in_use(holding.key)

@@ -149,12 +149,13 @@ class Lanes:
     ) -> list[_Job]:
         """The item, and not a write's reply, says who holds: a reply may have been lost."""
         in_use = 0 if holders is None else self.note(key, holders)
-        for job in jobs:
-            if job.holding.holder_id in (holders or ()) and not job.done.is_set:
+        waiting = [job for job in jobs if not (job.done.is_set or job.is_abandoned)]
+        for job in waiting:
+            if job.holding.holder_id in (holders or ()):
                 job.holding.is_open, job.holding.seen_in_use = True, in_use
                 job.holding.calls = table.calls
                 job.done.set(None)
-        return [job for job in jobs if not (job.done.is_set or job.is_abandoned)]
+        return [job for job in waiting if not job.done.is_set]
 
 
 def _next_of(jobs: list[_Job]) -> list[_Job]:

@@ -89,7 +89,7 @@ class Fallback:
             raise flood
         if paused := {c: pause for c in unpaid if (pause := c.known_pause(now_ms))}:
             raise refused(claims, paused, now_ms)
-        self._slots.take_unmetered(holdings, is_outage=is_outage)
+        holdings = self._slots.take_unmetered(holdings, is_outage=is_outage)
         if refusals := self._take(unpaid, tallies, now_ms):
             self._slots.undo_unmetered(holdings)
             if self._mode == "local" and any(r.admits_at_ms == NEVER_MS for r in refusals.values()):
