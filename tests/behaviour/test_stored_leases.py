@@ -375,3 +375,29 @@ def test_a_limit_that_was_added_meanwhile_is_charged_what_is_added(w):
     w.admin.set_limits([QUOTA, Limit.quota("more", 50, reset="day", measures="n")])
     find(w).settle({"n": 70})
     assert (w.balance("more"), charged(w)) == (20, (70, 70))
+
+
+@pytest.mark.parametrize("shard_count", [1, 4])
+def test_its_own_limits_get_back_what_was_charged_after_another_was_added(w, shard_count):
+    credits = Limit.credits("balance", measures="n")
+    w.admin.set_limits([QUOTA, credits])
+    w.admin.top_up("e", "r", {"balance": 100})
+    w.admin.grow_shards("e", "r", shard_count)
+    take(w.limiter, 10)
+    w.admin.set_limits([Limit.quota("more", 500, reset="day", measures="n"), QUOTA, credits])
+    for total in (70, 20, 0):
+        find(w).settle({"n": total})
+        assert (charged(w), w.balance("balance")) == ((total, total), 100 - total)
+        assert w.balance("more") == 440
+
+
+def test_a_limit_that_has_come_to_measure_something_else_gets_back_none_of_that(w):
+    def limits(a, b):
+        return [QUOTA, *(Limit.quota(x, 100, reset="day", measures=y) for x, y in (a, b))]
+
+    w.admin.set_limits(limits(("a", "n"), ("b", "m")))
+    w.limiter.acquire("e", "r", {"n": 0, "m": 0}, **JOB)
+    w.admin.set_limits([*limits(("a", "m"), ("b", "n")), Limit.per_day("new", 99, measures="n")])
+    find(w).settle({"n": 30, "m": 20})
+    find(w).settle({"n": 0})
+    assert (w.balance("n"), w.balance("a")) == (100, 80)

@@ -13,7 +13,7 @@ from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.state import Amounts
 from shardgate_core.table import Table
 
-from .._bucket.receipts import Receipt, carve
+from .._bucket.receipts import Receipt, carve, total_of
 from .._bucket.withdrawals import Charge
 from .._model.amounts import less, negated, positive
 from .._model.errors import MeasuresChanged
@@ -158,7 +158,7 @@ def _charge(context: Context, account: Account, amounts: Amounts, deadline: floa
 
 
 def _charge_as_measured_now(context: Context, account: Account, charge: Charge) -> Flow[None]:
-    """The lease's own limits are out of date, so a later refund of this corrects only usage."""
+    """The lease's own limits are out of date, so a refund will reach only those that remain."""
     old, table = charge.meter, Table(context.env, charge.deadline)
     failure: object = MeasuresChanged()
     while isinstance(failure, MeasuresChanged):
@@ -169,5 +169,7 @@ def _charge_as_measured_now(context: Context, account: Account, charge: Charge) 
         failure = result.failure
     if isinstance(failure, Exception):
         raise failure
-    receipt = Receipt(result.receipts[0].state, {}, charge.amounts, old)
-    account.receipts = [*account.receipts, receipt]
+    shared = meter.measures.shared_with(old.measures)
+    kept, _ = carve(result.receipts, {key: n for key, n in charge.amounts.items() if key in shared})
+    usage_only = Receipt(result.receipts[0].state, {}, less(charge.amounts, total_of(kept)), old)
+    account.receipts = [*account.receipts, usage_only, *(r._replace(meter=old) for r in kept)]

@@ -59,6 +59,15 @@ class Measures:
             key in self._counted_as for key in self.from_other(other, amounts).keys() - known
         )
 
+    def shared_with(self, other: "Measures") -> set[str]:
+        """The limits that measure the same name in both."""
+        return {
+            key
+            for name, keys in self.rules_by_measure.items()
+            for key in keys
+            if key in other.rules_by_measure.get(name, ())
+        }
+
     def _keys_of(self, name: str) -> list[str]:
         """A limit may bear this name and measure something else."""
         return self.rules_by_measure.get(name) or [
