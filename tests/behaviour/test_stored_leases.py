@@ -401,3 +401,13 @@ def test_a_limit_that_has_come_to_measure_something_else_gets_back_none_of_that(
     find(w).settle({"n": 30, "m": 20})
     find(w).settle({"n": 0})
     assert (w.balance("n"), w.balance("a")) == (100, 80)
+
+
+@pytest.mark.parametrize("mode", ["block", "allow", "local"])
+def test_one_that_cannot_be_stored_raises_and_leaves_nothing_charged(w, mode):
+    w.wire.on(is_storing, error("ValidationException"))
+    limiter = w.new_limiter(on_unavailable=mode)
+    with pytest.raises(ConfigurationError):
+        take(limiter)
+    assert charged(w) == (0, 0)
+    assert take(limiter).consumed == {"n": 40}

@@ -106,6 +106,7 @@ class _Claim:
         self._place = place
         self._record = claimed
         self._decided: Signal[None] = Signal()
+        self._fails_open: bool | None = None
 
     def fill(self, request: Request, admit: Callable[[], Flow[Ledger]]) -> Flow[Ledger | None]:
         """None if the claim has passed to another caller."""
@@ -124,8 +125,7 @@ class _Claim:
             late = f"no answer in time to storing {self._place}: repeat the call"
             return (yield from within(self._store(request, ledger), deadline, late))
         except ShardgateError as error:
-            is_blocked = context.settings.on_unavailable == "block"
-            if is_blocked or not isinstance(error, RateLimiterUnavailable):
+            if not self._is_admitted_despite(error):
                 context.slots.let_lapse(ledger.holdings)  # unless a repeat takes them up
                 raise
         # It may be stored all the same, so this copy must be able to refund nothing.
@@ -162,16 +162,23 @@ class _Claim:
                 applied, found = yield from record.replace(table, place, found, after)
                 if applied:
                     return _as_stored(ledger, Stored(*place[1:], after.incarnation))
-        except ShardgateError:
-            # In the other modes the request is admitted all the same, so its charge stands.
-            is_blocked = context.settings.on_unavailable == "block"
-            if is_blocked and (yield from self._end(found)):
+        except ShardgateError as error:
+            if not self._is_admitted_despite(error) and (yield from self._end(found)):
                 yield from adjustment.release(context, replace(ledger, holdings=held))
             raise
         finally:
             self._table.calls += table.calls
         yield from adjustment.release(context, ledger)
         return None
+
+    def _is_admitted_despite(self, error: ShardgateError) -> bool:
+        """Storing may outlast its caller. The first error decides for both, or a request could be
+        admitted and then refunded.
+        """
+        if self._fails_open is None:
+            is_blocked = self._context.settings.on_unavailable == "block"
+            self._fails_open = isinstance(error, RateLimiterUnavailable) and not is_blocked
+        return self._fails_open
 
     def _end(self, found: Record | None) -> Flow[bool]:
         """True if no attempt to store the lease has landed, or now can."""
