@@ -3,7 +3,8 @@
 import asyncio
 import gc
 import threading
-from contextlib import closing, suppress
+import weakref
+from contextlib import closing
 
 import httpx
 import pytest
@@ -110,32 +111,20 @@ def test_a_stream_holds_its_slot_while_it_is_sent_though_django_read_it_first(
     assert (seen, free_slots()) == ([0], 1)
 
 
-@pytest.fixture
-def no_collector():
-    """A quiet worker may not collect a cycle for hours."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
 @pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
-@pytest.mark.parametrize("handler", [WSGIHandler, ASGIHandler])
-def test_a_stream_whose_headers_the_server_rejects_frees_its_slot(
-    sandbox, free_slots, no_collector, handler, limiter
-):
-    def reject(*start):
+def test_a_stream_whose_headers_an_asgi_server_rejects_frees_its_slot(sandbox, free_slots, limiter):
+    async def reject(message):
         raise ValueError
+
+    async def serve():
+        with pytest.raises(ValueError):
+            await Caller().get(django_site(ASGIHandler, view), reject)
+        await asyncio.to_thread(wait_until, lambda: free_slots() == 1)
 
     view = rate_limit(getattr(sandbox, limiter)(), **SLOTS)(
         lambda request: StreamingHttpResponse(iter("a"))
     )
-    app = django_site(handler, view)
-    with suppress(ValueError):
-        if handler is ASGIHandler:
-            asyncio.run(Caller().get(app, reject))
-        else:
-            app(RequestFactory().get("/").environ, reject)
-    wait_until(lambda: free_slots() == 1)
+    asyncio.run(serve())
 
 
 def test_a_slot_is_freed_by_an_error_a_close_and_a_hang_up(sandbox, free_slots):
@@ -178,6 +167,29 @@ def test_a_stream_that_is_never_sent_frees_its_slot(sandbox, free_slots, ours):
     middleware = ["django.middleware.http.ConditionalGetMiddleware", *ours]
     app = django_site(WSGIHandler, view, MIDDLEWARE=middleware)
     assert (wsgi_get(app, [("If-None-Match", '"1"')]).status_code, free_slots()) == (304, 1)
+
+
+def replacing_middleware(get_response):
+    def respond(request):
+        get_response(request)
+        return StreamingHttpResponse(request.META["other stream"])
+
+    return respond
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["outside ours", "inside ours"])
+def test_a_stream_that_replaces_the_view_s_holds_its_slot(sandbox, free_slots, step):
+    def other_stream():
+        yield f"{free_slots():g}"
+
+    @rate_limit(sandbox.limiter(), **SLOTS)
+    def view(request):
+        request.META["other stream"] = other_stream()
+        return StreamingHttpResponse(iter("ab"))
+
+    middleware = [f"{__name__}.replacing_middleware", MIDDLEWARE]
+    app = django_site(WSGIHandler, view, MIDDLEWARE=middleware[::step])
+    assert (wsgi_get(app).text, free_slots()) == ("0", 1)
 
 
 def test_a_throttled_view_that_returns_no_response_frees_its_slot(sandbox, free_slots):
@@ -264,14 +276,15 @@ CHAINS = {
 @pytest.mark.parametrize("limiter", ["limiter", "async_limiter"])
 @pytest.mark.parametrize("kind", ["site", "decorator", "throttle"])
 def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
-    sandbox, free_slots, no_collector, kind, limiter, middleware
+    sandbox, free_slots, kind, limiter, middleware
 ):
-    caller, seen, statuses = Caller(), [], []
+    caller, seen, statuses, leases = Caller(), [], [], weakref.WeakSet()
 
     def work(request):
         if OUTLASTING not in middleware:
             caller.hang_up_from_a_thread()
         seen.append(free_slots())
+        leases.add(request.META["shardgate.lease"])
         return StreamingHttpResponse(iter("a"))  # which nothing will close
 
     options = SLOTS | {"refund_if": statuses.append}
@@ -280,9 +293,13 @@ def test_after_a_hang_up_a_blocking_view_holds_its_slot_just_while_it_runs(
         caller.get(django_site(ASGIHandler, view, MIDDLEWARE=middleware, SHARDGATE=setting))
     )
     assert seen == [0]
-    if (kind, middleware) == ("throttle", CHAINS["after the view's task"]):
-        gc.collect()  # REST framework keeps the response in a cycle
-    wait_until(lambda: free_slots() == 1)
+    if middleware == CHAINS["after the view's task"] or (
+        (kind, limiter, middleware) == ("site", "async_limiter", CHAINS["outside blocking"])
+    ):
+        gc.collect()
+        assert not leases  # no layer is told of this hang-up, so the slot has to lapse
+    else:
+        wait_until(lambda: free_slots() == 1)
     assert kind == "site" or statuses == [200]
 
 

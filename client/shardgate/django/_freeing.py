@@ -1,7 +1,6 @@
-"""Freeing a request's slots from a thread, a cancelled task or a finalizer, with either limiter."""
+"""Freeing a request's slots from a thread or a cancelled task, with either limiter."""
 
 import asyncio
-import threading
 from contextlib import suppress
 from typing import Final
 
@@ -18,13 +17,6 @@ def end(charged: Charged) -> None:
         charged.end()
     elif charged.lease.has_slots:
         async_to_sync(charged.end_async)()
-
-
-def end_on_a_new_thread(charged: Charged) -> None:
-    """A finalizer may be on an event loop, which it must not block."""
-    if charged.lease.has_slots:
-        with suppress(RuntimeError):  # no thread can start, so the slots are left to lapse
-            threading.Thread(target=end, args=(charged,), daemon=True).start()
 
 
 def end_after_blocking_code(charged: Charged) -> None:

@@ -1,7 +1,6 @@
-"""Holding a request's slots until its stream has been sent, closed or dropped."""
+"""Holding a request's slots until its stream has been sent or closed."""
 
 import asyncio
-import weakref
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -16,8 +15,7 @@ def ends_with_its_stream(charged: Charged, request: Any, response: Any) -> bool:
     # Django reads the whole of a stream of the other kind before it sends any.
     is_sent_as_read = response.is_async == hasattr(request, "scope")
     kind = _AsyncBody if response.is_async else _BlockingBody
-    # `streaming_content` refers to its response, and that cycle would hide when it is dropped.
-    response.streaming_content = kind(response._iterator, charged, is_sent_as_read)
+    response.streaming_content = kind(response.streaming_content, charged, is_sent_as_read)
     return True
 
 
@@ -37,8 +35,6 @@ class _Body:
         self._chunks = chunks
         self._charged = charged
         self._is_sent_as_read = is_sent_as_read
-        # Django may drop it unclosed. The lease would not lapse: its request is often in a cycle.
-        weakref.finalize(self, _freeing.end_on_a_new_thread, charged).atexit = False
 
     def close(self) -> None:
         _freeing.end(self._charged)
@@ -48,8 +44,7 @@ class _BlockingBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         is_over = True
         try:
-            for chunk in self._chunks:  # noqa: UP028 (`yield from` would close it a second time)
-                yield chunk
+            yield from self._chunks
             is_over = self._is_sent_as_read
         finally:
             if is_over:
