@@ -338,19 +338,21 @@ def test_a_flood_that_is_shed_is_held_to_the_cap_as_last_seen(w):
 
 
 @pytest.mark.parametrize("mode", ["allow", "local"])
-def test_an_unmetered_slot_outlasts_the_shared_write_that_its_request_gave_up_on(
-    box, monkeypatch, mode
+@pytest.mark.parametrize("does_it_lift", [False, True], ids=["lasting", "lifting"])
+def test_a_throttled_cap_holds_though_a_shared_write_outlasts_some_of_its_requests(
+    box, monkeypatch, mode, does_it_lift
 ):
     limiter, perform = box.async_limiter(on_unavailable=mode, local_fraction=1), box._perform
+    calls = []
 
     def throttle_slots(call):
         is_take = call.operation == "UpdateItem" and "/SLOTS#" in str(call.params)
-        return Reply(Outcome.BUSY, {}) if is_take else perform(call)
+        has_lifted = does_it_lift and any(each.done() for each in calls)
+        return Reply(Outcome.BUSY, {}) if is_take and not has_lifted else perform(call)
 
     async def flood():
         await limiter.peek("e", "r")
         monkeypatch.setattr(box, "_perform", throttle_slots)
-        calls = []
         for _ in range(30):
             calls.append(asyncio.create_task(limiter.acquire("e", "r", SLOT)))
             await asyncio.sleep(0)
@@ -359,6 +361,8 @@ def test_an_unmetered_slot_outlasts_the_shared_write_that_its_request_gave_up_on
 
     leases = [each for each in asyncio.run(flood()) if not isinstance(each, Exception)]
     assert [lease.has_slots for lease in leases] == [True, True]
+    assert leases[0].degraded
+    assert free_slots(box.admin()) == sum(lease.degraded for lease in leases)
 
 
 def test_a_renewal_that_fails_is_soon_tried_again(box):

@@ -126,8 +126,13 @@ class Slots:
         return holding
 
     def _take(self, holding: Holding, deadline: float) -> Flow[None]:
-        cap = holding.cap - self._unmetered.in_use(holding.key)
-        yield from self.lanes.take(holding, cap, deadline)
+        before = self._unmetered.in_use(holding.key)
+        yield from self.lanes.take(holding, holding.cap - before, deadline)
+        # `on_unavailable` may have granted the same room to others while this waited.
+        after = self._unmetered.in_use(holding.key)
+        if holding.is_open and after > before and holding.seen_in_use + after > holding.cap:
+            yield from self.give_up([holding], deadline)
+            holding.is_refused, holding.seen_in_use = True, holding.cap
 
 
 def _refusals(holdings: Sequence[Holding]) -> list[NoSlot]:
