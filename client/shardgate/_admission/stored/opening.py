@@ -168,13 +168,13 @@ class _Claim:
             raise
         finally:
             self._table.calls += table.calls
-        yield from adjustment.release(context, ledger)
+        if not self._fails_open:  # or its caller has been admitted meanwhile
+            self._fails_open = False
+            yield from adjustment.release(context, ledger)
         return None
 
     def _is_admitted_despite(self, error: ShardgateError) -> bool:
-        """Storing may outlast its caller. The first error decides for both, or a request could be
-        admitted and then refunded.
-        """
+        """The first error decides, or a store that outlasts its caller could refund it."""
         if self._fails_open is None:
             is_blocked = self._context.settings.on_unavailable == "block"
             self._fails_open = isinstance(error, RateLimiterUnavailable) and not is_blocked
