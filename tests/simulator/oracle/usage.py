@@ -28,7 +28,9 @@ class UsageLedger:
         reported = Counter()
         for row in rows:
             for name, tokens in row.consumed.items():
-                reported[int(row.start.timestamp()) // 3600, name] = round(tokens * TOKEN)
-        charged = self._charged[entity_id, resource]
+                reported[int(row.start.timestamp()) // 3600, name] = tokens
+        # A report has the nearest float. Turning that back into nanotokens would round twice.
+        ledger = self._charged[entity_id, resource]
+        charged = Counter({key: amount / TOKEN for key, amount in ledger.items()})
         if reported != charged:
             raise Violation("usage", f"{entity_id} was charged {charged} and reports {reported}")
