@@ -57,7 +57,7 @@ class Slots:
         return holdings
 
     def take(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
-        """Raises `NoSlot` or an error, and then none is held."""
+        """If it raises, those that it got are still held: for `on_unavailable`, or to give up."""
         # A child that is full must not keep taking and freeing its parent's.
         doubtful = [each for each in holdings if each.seen_in_use + each.slots > each.cap]
         for group in (doubtful, [each for each in holdings if each not in doubtful]):
@@ -66,11 +66,12 @@ class Slots:
             # A definite answer outranks silence, which might fail open.
             lasting = [e for e in errors if not isinstance(e, RateLimiterUnavailable)]
             if failures := [*lasting, *_refusals(holdings), *errors]:
-                yield from self.give_up(holdings, deadline)
-                raise failures[0]
+                break
         for holding in holdings:
             if holding.is_open:
                 yield from self._renewal.keep(holding)
+        if failures:
+            raise failures[0]
 
     def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> list[Holding]:
         """On any thread, for `on_unavailable`. Returns what the request then holds.
@@ -123,16 +124,20 @@ class Slots:
             room = min(room, max(1, round(holding.cap * settings.local_fraction)))
         if room < math.inf:
             self._unmetered.take(holding, int(room))
+        # A take may have landed on another thread. Each side looks after it has shown its own.
+        in_use = self.lanes.last_in_use(holding.key) + self._unmetered.in_use(holding.key)
+        if holding.is_open and not is_outage and in_use > holding.cap:
+            holding.refuse_as_full()
         return holding
 
     def _take(self, holding: Holding, deadline: float) -> Flow[None]:
         before = self._unmetered.in_use(holding.key)
-        yield from self.lanes.take(holding, holding.cap - before, deadline)
+        metered = yield from self.lanes.take(holding, holding.cap - before, deadline)
         # `on_unavailable` may have granted the same room to others while this waited.
         after = self._unmetered.in_use(holding.key)
-        if holding.is_open and after > before and holding.seen_in_use + after > holding.cap:
+        if holding.is_open and after > before and metered + after > holding.cap:
             yield from self.give_up([holding], deadline)
-            holding.is_refused, holding.seen_in_use = True, holding.cap
+            holding.refuse_as_full()
 
 
 def _refusals(holdings: Sequence[Holding]) -> list[NoSlot]:

@@ -46,6 +46,9 @@ class Holding:
     def cause(self) -> Cause:
         return Cause(self.key.bucket.entity_id, self.key.bucket.resource, self.key.limit_name)
 
+    def refuse_as_full(self) -> None:
+        self.is_open, self.is_refused, self.seen_in_use = False, True, self.cap
+
     def status(self) -> LimitStatus:
         return status_of(self.key, self.limit, self.seen_in_use, self.slots, self.is_refused)
 

@@ -1,8 +1,10 @@
 """Taking and freeing slots. What arrives while an item's write is in flight shares the next."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from shardgate_core.effects import Flow, Signal, Spawn, Wait
 from shardgate_core.errors import RateLimiterUnavailable
@@ -19,6 +21,7 @@ class _Job:
     holding: Holding
     deadline: float
     cap: int = 0  # of a take
+    in_use_with_it: int = 0  # once taken: all slots but those behind it in its write
     is_abandoned: bool = False
     done: Signal[Exception | None] = field(default_factory=Signal)
 
@@ -29,13 +32,18 @@ class _Lane:
     frees: list[_Job] = field(default_factory=list)
 
 
+class _Seen(NamedTuple):
+    in_use: int
+    at: float  # on the monotonic clock
+
+
 class Lanes:
     def __init__(self, env: Environment, budget_seconds: float) -> None:
         self.on_freed: Callable[[SlotKey], None] = lambda key: None
         self._env = env
         self._budget_seconds = budget_seconds
         self._lanes: dict[SlotKey, _Lane] = {}
-        self._last_in_use: Lru[SlotKey, int] = Lru()
+        self._last_seen: Lru[SlotKey, _Seen] = Lru()
 
     @property
     def is_idle(self) -> bool:
@@ -43,16 +51,25 @@ class Lanes:
 
     def last_in_use(self, key: SlotKey) -> int:
         """Safe on any thread."""
-        return self._last_in_use.peek(key) or 0
+        seen = self._last_seen.peek(key)
+        return seen.in_use if seen else 0
 
-    def note(self, key: SlotKey, holders: Holders) -> int:
-        return self._last_in_use.put(key, items.count(holders, live_at_ms=self._env.now_ms()))
+    def note(self, key: SlotKey, holders: Holders, *, asked_at: float = math.inf) -> int:
+        """A call from outside the lane says when it began, as a take may have overtaken it."""
+        in_use, seen = self._count_live(holders), self._last_seen.peek(key)
+        if seen and seen.at >= asked_at:
+            in_use = max(in_use, seen.in_use)
+        return self._last_seen.put(key, _Seen(in_use, self._env.monotonic())).in_use
 
-    def take(self, holding: Holding, cap: int, deadline: float) -> Flow[None]:
-        """Afterwards the holding is open, or refused."""
+    def take(self, holding: Holding, cap: int, deadline: float) -> Flow[int]:
+        """Afterwards the holding is open, or refused.
+
+        Returns the slots in use with it, less those that were behind it in a shared write.
+        """
         job = _Job(holding, deadline, cap)
         (yield from self._lane_of(holding.key)).takes.append(job)
         yield from self._await(job, deadline + GRACE_SECONDS)
+        return job.in_use_with_it
 
     def free(self, holding: Holding, deadline: float) -> Flow[None]:
         """It has a `timeout` of its own, however long its caller waits."""
@@ -150,12 +167,18 @@ class Lanes:
         """The item, and not a write's reply, says who holds: a reply may have been lost."""
         in_use = 0 if holders is None else self.note(key, holders)
         waiting = [job for job in jobs if not (job.done.is_set or job.is_abandoned)]
-        for job in waiting:
-            if job.holding.holder_id in (holders or ()):
-                job.holding.is_open, job.holding.seen_in_use = True, in_use
-                job.holding.calls = table.calls
-                job.done.set(None)
+        others = dict(holders or {})
+        landed = [job for job in waiting if others.pop(job.holding.holder_id, None)]
+        so_far = self._count_live(others)
+        for job in landed:
+            job.in_use_with_it = so_far = so_far + job.holding.slots
+            job.holding.is_open, job.holding.seen_in_use = True, in_use
+            job.holding.calls = table.calls
+            job.done.set(None)
         return [job for job in waiting if not job.done.is_set]
+
+    def _count_live(self, holders: Holders) -> int:
+        return items.count(holders, live_at_ms=self._env.now_ms())
 
 
 def _next_of(jobs: list[_Job]) -> list[_Job]:

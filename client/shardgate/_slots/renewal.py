@@ -67,8 +67,9 @@ class Renewal:
         while holdings:
             some, rest = holdings[:MOST_HOLDERS_IN_A_WRITE], holdings[MOST_HOLDERS_IN_A_WRITE:]
             holder_ids = sorted({each.holder_id for each in some})
+            asked_at = self._env.monotonic()
             holders = yield from items.renew(table, key, holder_ids, until_ms)
-            in_use = self._lanes.note(key, holders)
+            in_use = self._lanes.note(key, holders, asked_at=asked_at)
             for each in some:
                 each.seen_in_use = in_use
                 each.is_open &= each.holder_id in holders

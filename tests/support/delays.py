@@ -1,0 +1,38 @@
+"""Throttling a sandbox's calls and delaying their replies, in virtual time."""
+
+import json
+
+from shardgate_core.replies import Outcome, Reply
+
+THROTTLED = Reply(Outcome.BUSY, {})
+
+
+def script(box, *, answer=lambda call: None, reply_seconds=lambda call: 0):
+    """A call is applied at once, unless `answer` gives a reply in the table's place."""
+    later = box._timeline.call_later
+
+    def send(call, deliver):
+        def arrive():
+            reply = answer(call) or box._perform(call)
+            later(reply_seconds(call), lambda: deliver(reply))
+
+        later(0, arrive)
+
+    box._backend.send = send
+
+
+def takes_slots(call):
+    return "ADD held" in call.params.get("UpdateExpression", "")
+
+
+def renews_slots(call):
+    expression = call.params.get("UpdateExpression")
+    return bool(expression) and "/SLOTS#" in str(call.params["Key"]) and "held" not in expression
+
+
+def writes_lease(call):
+    return call.operation == "PutItem" and "/LEASE#" in call.params["Item"]["PK"]["S"]
+
+
+def stores_lease(call):
+    return writes_lease(call) and json.loads(call.params["Item"]["doc"]["S"])["content"] is not None
