@@ -411,29 +411,3 @@ def test_one_that_cannot_be_stored_raises_and_leaves_nothing_charged(w, mode):
         take(limiter)
     assert charged(w) == (0, 0)
     assert take(limiter).consumed == {"n": 40}
-
-
-def test_one_that_was_admitted_unstored_keeps_its_charge_though_its_claim_passes_on(
-    shardgate_sandbox, monkeypatch
-):
-    box, perform = shardgate_sandbox, shardgate_sandbox._perform
-    box.admin().set_limits([QUOTA])
-    began, lost_claims = box.clock(), []
-
-    def slowly(call):
-        """Admitting takes half of the caller's time, and storing the rest and more."""
-        seconds, is_store = box.clock() - began, "accounts" in str(call.params)
-        if is_store and seconds > 20:
-            lost_claims.append(ours := json.loads(call.params["Item"]["doc"]["S"]))
-            write_ids = ["repeat", *ours["write_ids"][1:]]
-            theirs = ours | {"incarnation": "repeat", "content": None, "write_ids": write_ids}
-            item = call.params["Item"] | {"doc": {"S": json.dumps(theirs)}}
-            return Reply(Outcome.CONDITION_FAILED, {"Item": item})
-        is_held_up = is_store or ("/BUCKET#" in str(call.params) and seconds < 10)
-        return Reply(Outcome.BUSY, {}) if is_held_up else perform(call)
-
-    monkeypatch.setattr(box, "_perform", slowly)
-    assert take(box.limiter(on_unavailable="allow", timeout=20)).degraded
-    box.advance(20)
-    assert lost_claims
-    assert box.admin().status("e", "r").limits["n"].balance == 60

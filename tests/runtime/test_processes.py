@@ -64,7 +64,7 @@ def test_only_the_process_that_took_a_lease_refunds_it(w, caplog):
 
     consumed, (warning,) = in_child(release)
     assert consumed == {"n": 60}
-    assert "only the process that took a lease refunds it" in warning
+    assert "another copy of the lease, forked or stored" in warning
     assert w.balance("n") == 40
     lease.release()
     assert w.balance("n") == 100

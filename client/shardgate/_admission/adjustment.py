@@ -108,7 +108,7 @@ def write_difference(context: Context, account: Account, deadline: float) -> Flo
     owed = less(account.amounts, account.paid())
     if positive(less(account.inherited, account.amounts)):
         logger.warning(
-            "dropped a refund to %r: only the process that took a lease refunds it",
+            "dropped a refund to %r: another copy of the lease, forked or stored, holds that debit",
             account.link.spec.key,
         )
     if not any(owed.values()):

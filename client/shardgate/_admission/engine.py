@@ -85,9 +85,9 @@ class Engine:
         request.is_abandoned = True
         if request.nudge:
             request.nudge.set(None)
-        if request.ledger and request.ledger.stored:  # a repeat may have it
+        if request.ledger and request.lease_id:  # a repeat may have it, even if it is stored late
             self.context.slots.let_lapse(request.ledger.holdings)
-        elif request.ledger:
+        if request.ledger and not request.ledger.stored:
             yield from leases.end(self.context, request.ledger, refund=True)
 
     def find_lease(self, entity_id: str, lease_id: str) -> Flow[Ledger]:

@@ -52,7 +52,7 @@ class Account:
     reading: Reading | None  # as of its latest write
     busy: Signal[None] | None = None  # while an adjustment is being written
     refund: Signal[Refunded] | None = None  # whose outcome has yet to be taken in
-    inherited: Amounts = field(default_factory=dict)  # paid before a fork, so not to be refunded
+    inherited: Amounts = field(default_factory=dict)  # paid, but for another copy to refund
     is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
     unpaid: Unpaid | None = None
     spared: Collection[str] = ()  # the shadow limits that would have refused the request

@@ -20,6 +20,7 @@ from ..._bucket.withdrawals import Cost
 from ..._model.errors import LeaseConflict, UnknownLease
 from ..._model.limit_json import limit_to_json
 from ..._model.validation import to_ms
+from ..._slots.holding import Holding
 from .. import adjustment
 from ..admission import admit_unanswered
 from ..context import Context
@@ -121,18 +122,16 @@ class _Claim:
                 yield from within(self._give_up(), deadline, "")
             raise
         self._decided.set(None)
+        unstored = _as_unstored(ledger)  # before a store that lands takes its receipts
         try:
             late = f"no answer in time to storing {self._place}: repeat the call"
             return (yield from within(self._store(request, ledger), deadline, late))
         except ShardgateError as error:
-            if not self._is_admitted_despite(error):
+            if not self._is_admitted_despite(request, error):
                 context.slots.let_lapse(ledger.holdings)  # unless a repeat takes them up
                 raise
-        # It may be stored all the same, so this copy must be able to refund nothing.
         request.is_degraded = True
-        return Ledger(
-            None, [], request.demand, context.env, False, (), ledger.holdings, context.env
-        )
+        return unstored
 
     def _keep(self) -> Flow[None]:
         """For as long as its request waits."""
@@ -163,27 +162,35 @@ class _Claim:
                 if applied:
                     return _as_stored(ledger, Stored(*place[1:], after.incarnation))
         except ShardgateError as error:
-            if not self._is_admitted_despite(error) and (yield from self._end(found)):
-                yield from adjustment.release(context, replace(ledger, holdings=held))
+            if not self._is_admitted_despite(request, error) and (yield from self._end(found)):
+                yield from self._undo(ledger, held)
             raise
         finally:
             self._table.calls += table.calls
         if not self._fails_open:  # or its caller has been admitted meanwhile
             self._fails_open = False
-            yield from adjustment.release(context, ledger)
+            yield from self._undo(ledger, held)
         return None
 
-    def _is_admitted_despite(self, error: ShardgateError) -> bool:
+    def _undo(self, ledger: Ledger, held: list[Holding]) -> Flow[None]:
+        self._context.slots.let_lapse(ledger.holdings)
+        yield from adjustment.release(self._context, replace(ledger, holdings=held))
+
+    def _is_admitted_despite(self, request: Request, error: ShardgateError) -> bool:
         """The first error decides, or a store that outlasts its caller could refund it."""
         if self._fails_open is None:
-            is_blocked = self._context.settings.on_unavailable == "block"
-            self._fails_open = isinstance(error, RateLimiterUnavailable) and not is_blocked
+            may_pass = self._context.settings.on_unavailable != "block" and not request.is_abandoned
+            self._fails_open = may_pass and isinstance(error, RateLimiterUnavailable)
         return self._fails_open
 
     def _end(self, found: Record | None) -> Flow[bool]:
         """True if no attempt to store the lease has landed, or now can."""
-        ended = self._record._replace(busy_until_ms=0)
-        return (yield from record.replace(self._new_table(), self._place, found, ended)).applied
+        table, ended = self._new_table(), self._record._replace(busy_until_ms=0)
+        while found and self._is_ours(found) and found.content is None:  # `_keep` may have written
+            applied, found = yield from record.replace(table, self._place, found, ended)
+            if applied:
+                return True
+        return False
 
     def _is_ours(self, found: Record | None) -> bool:
         return found is not None and found.incarnation == self._record.incarnation
@@ -197,6 +204,12 @@ def _as_stored(ledger: Ledger, stored: Stored) -> Ledger:
     for account in ledger.accounts:
         account.receipts = ()
     return ledger
+
+
+def _as_unstored(ledger: Ledger) -> Ledger:
+    """It may be stored all the same, so this copy can refund only what it goes on to charge."""
+    accounts = [replace(each, inherited=each.paid(), receipts=()) for each in ledger.accounts]
+    return replace(ledger, chain=None, accounts=accounts)
 
 
 def _claim_end_ms(context: Context) -> int:
