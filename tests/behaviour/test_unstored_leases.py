@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from shardgate import ConfigurationError, Limit, RateLimiterUnavailable
+from shardgate import ConfigurationError, Limit, RateLimiterUnavailable, RateLimitExceeded
 from shardgate_core.replies import Outcome, Reply
 from tests.support.delays import THROTTLED, script, stores_lease, takes_slots, writes_lease
 from tests.support.world import refusal
@@ -118,3 +118,27 @@ def test_a_store_that_is_rejected_is_undone_though_the_claim_was_just_prolonged(
     with pytest.raises(ConfigurationError):
         limiter.acquire("e", "r", JOB | {"s": 21}, lease_id="job", wait=10)
     assert balances(box) == (100, 1)
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_unmetered_use_stays_counted_for_the_retry_of_a_call_cancelled_at_its_answer(box, mode):
+    limiter = box.async_limiter(on_unavailable=mode, local_fraction=1)
+
+    async def cancel_retry_and_ask_again():
+        await limiter.acquire("e", "r", {"n": 1})
+        script(
+            box,
+            answer=lambda call: call.operation == "UpdateItem" and THROTTLED,
+            reply_seconds=lambda call: 0.005,
+        )
+        call = asyncio.create_task(limiter.acquire("e", "r", {"n": 60}, lease_id="job"))
+        await asyncio.sleep(0)
+        box.advance(2.1)
+        call.cancel()
+        await asyncio.gather(call, return_exceptions=True)
+        box.advance(1)
+        assert (await limiter.acquire("e", "r", {"n": 60}, lease_id="job")).degraded
+        with pytest.raises(RateLimitExceeded):
+            await limiter.acquire("e", "r", {"n": 60})
+
+    asyncio.run(cancel_retry_and_ask_again())

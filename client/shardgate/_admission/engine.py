@@ -85,10 +85,11 @@ class Engine:
         request.is_abandoned = True
         if request.nudge:
             request.nudge.set(None)
-        if request.ledger and request.lease_id:  # a repeat may have it, even if it is stored late
-            self.context.slots.let_lapse(request.ledger.holdings)
-        if request.ledger and not request.ledger.stored:
-            yield from leases.end(self.context, request.ledger, refund=True)
+        ledger = request.ledger
+        if ledger and (ledger.stored or ledger.may_be_stored):  # a repeat may have it
+            self.context.slots.let_lapse(ledger.holdings)
+        elif ledger:
+            yield from leases.end(self.context, ledger, refund=True)
 
     def find_lease(self, entity_id: str, lease_id: str) -> Flow[Ledger]:
         return opening.find(

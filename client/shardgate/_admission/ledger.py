@@ -86,6 +86,7 @@ class Ledger:
     holdings: Sequence[Holding] = ()
     held_in: Environment | None = None  # the process that may free them
     stored: Stored | None = None
+    may_be_stored: bool = False  # its store went unanswered
 
     @property
     def is_degraded(self) -> bool:

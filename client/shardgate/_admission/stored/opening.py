@@ -209,7 +209,7 @@ def _as_stored(ledger: Ledger, stored: Stored) -> Ledger:
 def _as_unstored(ledger: Ledger) -> Ledger:
     """It may be stored all the same, so this copy can refund only what it goes on to charge."""
     accounts = [replace(each, inherited=each.paid(), receipts=()) for each in ledger.accounts]
-    return replace(ledger, chain=None, accounts=accounts)
+    return replace(ledger, chain=None, accounts=accounts, may_be_stored=True)
 
 
 def _claim_end_ms(context: Context) -> int:
