@@ -15,6 +15,7 @@ from shardgate import (
     ResourceDisabled,
 )
 from shardgate_core.replies import Outcome, Reply
+from tests.support.delays import script
 from tests.support.wire import DROP, before, error, lose_reply
 from tests.support.world import in_threads, refusal, wait_until
 
@@ -420,3 +421,12 @@ def test_a_slot_from_an_outage_is_held_until_it_is_finished_and_not_by_a_refusal
         assert kept and lease.renew()
         lease.finish()
         assert not lease.renew()
+
+
+def test_an_unforeseen_error_at_one_cap_frees_the_slots_of_the_others(box):
+    box.admin().set_limits([CAP, Limit.concurrent("other", 5)])
+    damaged = Reply(Outcome.OK, {"Attributes": {"v": {"N": "2"}, "held": {"SS": ["a"]}, "xa": {}}})
+    script(box, answer=lambda call: "other" in str(call.params.get("Key")) and damaged)
+    with pytest.raises(KeyError):
+        box.limiter().acquire("e", "r", SLOT | {"other": 1})
+    assert len(hold(box.limiter(), 2)) == 2

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from shardgate import Limit
+from shardgate import Limit, RateLimitExceeded
 from shardgate._admission.turns import Turns
 from shardgate._slots.unmetered import UnmeteredSlots
 from tests.support.delays import THROTTLED, renews_slots, script, takes_slots
@@ -106,3 +106,44 @@ def test_a_request_keeps_the_slot_that_it_got_when_another_cap_is_throttled(box,
         box.advance(200)
         assert (lease.degraded, free_slots(box)) == (True, 0)
     assert free_slots(box) == 1
+
+
+@pytest.mark.parametrize("throttled_for", [8, 100], ids=["lifting", "lasting"])
+def test_a_slot_is_renewed_while_its_request_waits_for_another_cap(box, options, throttled_for):
+    short = Limit.concurrent("streams", 1, hold_seconds=5)
+    box.admin().set_limits([short, Limit.concurrent("other", 5)])
+    limiter, began = box.async_limiter(**options, timeout=10), box.clock()
+    throttle_takes(
+        box, lambda call: "other" in str(call.params["Key"]) and box.clock() - began < throttled_for
+    )
+
+    async def overtake():
+        first = asyncio.create_task(limiter.acquire("e", "r", SLOT | {"other": 1}))
+        await asyncio.sleep(0)
+        box.advance(6)
+        with pytest.raises(RateLimitExceeded):
+            await limiter.acquire("e", "r", SLOT)
+        return await first
+
+    assert asyncio.run(overtake()).has_slots
+
+
+def test_renewals_that_overlap_without_a_break_still_show_what_others_have_freed(
+    box, options, monkeypatch
+):
+    set_cap(box, 3)
+    limiter, rival = box.async_limiter(**options), box.limiter().acquire("e", "r", SLOT)
+
+    async def renew_by_turns():
+        leases, renewals = [await limiter.acquire("e", "r", SLOT) for _ in range(2)], []
+        rival.finish()
+        script(box, reply_seconds=lambda call: 0.15)
+        for lease in leases * 3:
+            renewals.append(asyncio.create_task(lease.renew()))
+            await asyncio.sleep(0)
+            box.advance(0.1)
+        assert all(await asyncio.gather(*renewals))
+        monkeypatch.setattr(Turns, "is_hopeless", lambda *_: True)
+        return await limiter.acquire("e", "r", SLOT)
+
+    assert asyncio.run(renew_by_turns()).degraded

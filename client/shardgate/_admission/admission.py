@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardgate_core.effects import Flow, run_all
-from shardgate_core.errors import RateLimiterUnavailable, ShardgateError
+from shardgate_core.errors import RateLimiterUnavailable
 from shardgate_core.table import Table
 
 from .._bucket.reading import Refusal
@@ -21,7 +21,6 @@ from .context import Context
 from .ledger import Ledger, open_ledger
 from .refusal import refused
 from .request import CallerLeft, Request
-from .slots import NoSlot
 from .tokens import TokenClaim, check_sizes, claims_of
 
 
@@ -131,7 +130,7 @@ def _try_with_slots(
             refused_so = {claim: Result(failure=refusal) for claim, refusal in known.items()}
             return _Attempt(failure_of(refused_so), chain, claims, {**paid, **refused_so})
         yield from context.slots.take(holdings, request.deadline)
-    except (ShardgateError, NoSlot) as error:
+    except Exception as error:  # whatever it is, the slots that were got must be given up
         return _Attempt(error, chain, claims, paid, holdings)
     finally:
         request.cost = request.cost.plus(Cost(sum(each.calls for each in holdings), "fast"))

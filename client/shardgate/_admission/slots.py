@@ -66,12 +66,7 @@ class Slots:
             # A definite answer outranks silence, which might fail open.
             lasting = [e for e in errors if not isinstance(e, RateLimiterUnavailable)]
             if failures := [*lasting, *_refusals(holdings), *errors]:
-                break
-        for holding in holdings:
-            if holding.is_open:
-                yield from self._renewal.keep(holding)
-        if failures:
-            raise failures[0]
+                raise failures[0]
 
     def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> list[Holding]:
         """On any thread, for `on_unavailable`. Returns what the request then holds.
@@ -138,6 +133,8 @@ class Slots:
         if holding.is_open and after > before and metered + after > holding.cap:
             yield from self.give_up([holding], deadline)
             holding.refuse_as_full()
+        if holding.is_open:  # at once, as its request may wait long for another cap
+            yield from self._renewal.keep(holding)
 
 
 def _refusals(holdings: Sequence[Holding]) -> list[NoSlot]:

@@ -57,8 +57,8 @@ class Lanes:
     def note(self, key: SlotKey, holders: Holders, *, asked_at: float = math.inf) -> int:
         """A call from outside the lane says when it began, as a take may have overtaken it."""
         in_use, seen = self._count_live(holders), self._last_seen.peek(key)
-        if seen and seen.at >= asked_at:
-            in_use = max(in_use, seen.in_use)
+        if seen and seen.at >= asked_at and seen.in_use >= in_use:
+            return seen.in_use
         return self._last_seen.put(key, _Seen(in_use, self._env.monotonic())).in_use
 
     def take(self, holding: Holding, cap: int, deadline: float) -> Flow[int]:
