@@ -4,7 +4,7 @@ import pytest
 
 from shardgate import Limit
 from tests.support.wire import DROP, error, lose_reply
-from tests.support.world import refusal
+from tests.support.world import refusal, steer
 
 THREE = {"n": 3}
 
@@ -168,3 +168,43 @@ def test_a_resent_debit_that_finds_a_later_image_is_refunded_in_its_own_period_a
     single.wire.on("UpdateItem", lose_it_to_a_rewrite)
     single.limiter.acquire("e", "r", {"n": 30}).release()
     assert single.balance("n") == left
+
+
+@pytest.mark.parametrize("shard_count", [1, 4])
+@pytest.mark.parametrize(("lost", "unrefunded"), [("debit", 10), ("charge", 5), ("refund", 0)])
+@pytest.mark.parametrize(
+    "removed",
+    [
+        Limit.quota("m", 100, reset="day"),
+        Limit.per_day("m", 100),
+        Limit.per_day("m", 9, shadow=True),
+    ],
+    ids=["quota", "rate", "shadow"],
+)
+def test_a_resend_may_find_that_one_of_its_limits_has_been_removed(
+    single, monkeypatch, shard_count, lost, unrefunded, removed
+):
+    """An image under another policy does not show which period a debit was taken from."""
+    kept = Limit.quota("n", 100, reset="day")
+    single.admin.set_limits([kept, removed])
+    single.admin.grow_shards("e", "r", shard_count)
+    steer(monkeypatch, 0)
+    single.limiter.acquire("e", "r", {"n": 1, "m": 1})
+
+    def lose_it_to_a_removal(call):
+        call.forward()
+        single.admin.set_limits([kept])
+        single.new_limiter().acquire("e", "r", {"n": 1})
+        return DROP
+
+    def step(name):
+        if name == lost:
+            single.wire.on("UpdateItem", lose_it_to_a_removal)
+
+    step("debit")
+    lease = single.limiter.acquire("e", "r", {"n": 10, "m": 1})
+    step("charge")
+    lease.settle({"n": 15, "m": 2})
+    step("refund")
+    lease.release()
+    assert single.balance("n") == 98 - unrefunded

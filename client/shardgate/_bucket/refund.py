@@ -93,7 +93,8 @@ def _share_out(
     bucket: Bucket, state: BucketState, receipts: list[Receipt], given: Amounts
 ) -> Flow[None]:
     """What a refund to one shard means for the others."""
-    if any(state.limits[n].rule.is_quota and 0 < state.limits[n].tokens < given[n] for n in given):
+    # A resend may have found a later image, which lacks some of the limits that were given to.
+    if any(x.rule.is_quota and 0 < x.tokens < given.get(n, 0) for n, x in state.limits.items()):
         yield from bucket.pool_debts()  # this shard was in debt, so the others may still be
     excess = less(_returnable(state, receipts), given)
     # After a merge, any shard may hold what the debited one did.
