@@ -120,6 +120,9 @@ class RateFloor:
         bounds = self._bounds(mark if is_new else last, now_ms)
         share = bounds.least_share
         level = share if is_new else self._at(last, bounds, now_ms)
+        if not is_new and versions != last.versions:  # a clock that is ahead changes the rate late
+            ahead_ms = min(skew_ms, max(0, new.refilled_ms - now_ms))
+            level -= (bounds.most_per_ms - bounds.least_per_ms) * ahead_ms
         # Use is dated up to a slot late, by a clock that may be ahead, or to the refill that
         # missed it. Each forfeits accrual only near the top.
         late_ms = skew_ms + image_age_ms + 2

@@ -73,7 +73,7 @@ class UnmeteredChecks:
 
     def _take(self, lease, claim, amounts):
         process = claim.process
-        now_ms = process.clock() * 1000
+        now_ms = round(process.clock() * 1000)  # as the guarantees say that a clock is read
         started_ms = now_ms - (process.true_ms() - claim.started_ms)
         for kind in lease.meters:
             fraction = LOCAL_FRACTION if "fraction" in kind else 1
