@@ -208,3 +208,32 @@ def test_a_resend_may_find_that_one_of_its_limits_has_been_removed(
     step("refund")
     lease.release()
     assert single.balance("n") == 98 - unrefunded
+
+
+@pytest.mark.parametrize("route", ["create", "fast", "refill"])
+@pytest.mark.parametrize("is_used_again", [False, True])
+def test_a_resent_debit_is_not_refunded_to_a_quota_that_has_been_a_rate_since(
+    single, route, is_used_again
+):
+    quota = Limit.quota("n", 100, reset="day")
+    single.admin.set_limits([quota])
+    if route != "create":
+        single.limiter.acquire("e", "r", {"n": 0})
+    if route == "refill":
+        single.clock.advance(24 * 3600)
+
+    def lose_it_to_a_spell_as_a_rate(call):
+        assert call.forward()[0] == 200
+        single.admin.set_limits([Limit.per_second("n", 100)])
+        single.new_limiter().acquire("e", "r", {"n": 1})
+        single.clock.advance(2)
+        single.admin.set_limits([quota])
+        if is_used_again:
+            single.new_limiter().acquire("e", "r", {"n": 1})
+        return DROP
+
+    single.wire.on("PutItem" if route == "create" else "UpdateItem", lose_it_to_a_spell_as_a_rate)
+    lease = single.limiter.acquire("e", "r", {"n": 80})
+    single.new_limiter().acquire("e", "r", {"n": 1})
+    lease.release()
+    assert single.balance("n") == 99 - is_used_again

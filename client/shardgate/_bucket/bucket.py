@@ -169,6 +169,8 @@ class Bucket:
         if state is None or not written.applied:
             return Debited(state, None)
         self.view.note_own_use(state, delta.tokens, now_ms)
+        if state.stamp != after.stamp:  # a resend's image, which would date the receipt too late
+            return Debited(state, {})
         return Debited(state, terms_of(after._replace(family=state.family)))
 
     def store(
