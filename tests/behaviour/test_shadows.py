@@ -20,6 +20,10 @@ def shadowed(events):
     return [event.shadowed for event in events if event.shadowed]
 
 
+def is_rewrite(call):
+    return "gen" in call.params.get("ConditionExpression", "")
+
+
 @pytest.fixture
 def box(shardgate_sandbox):
     return shardgate_sandbox
@@ -122,19 +126,48 @@ def test_a_hard_limit_s_refusal_neither_debits_it_nor_waits_for_it(single):
 
 
 @pytest.mark.parametrize("shard_count", [1, 4])
-def test_making_it_hard_brings_no_debt_and_no_token_twice(single, shard_count):
+def test_what_it_would_have_refused_is_no_debt_once_it_is_hard(single, shard_count):
     w, limiter = single, single.new_limiter(config_cache_ttl=0)
     w.admin.set_limits([trial(100, shadow=True)])
     w.admin.grow_shards("e", "r", shard_count)
     limiter.acquire("e", "r", {"n": 90})
-    lease = limiter.acquire("e", "r", {"n": 5})
-    lease.settle({"n": 50})
-    assert w.balance("trial") == -40
+    limiter.acquire("e", "r", {"n": 20}).settle({"n": 500})
     w.admin.set_limits([trial(100)])
-    assert w.balance("trial") == 0
-    refusal(limiter, ONE)
-    lease.release()  # which would return 50, where only 10 were ever left
-    assert w.balance("trial") <= 10
+    assert w.admitted(12, ONE, limiter=limiter) == 10
+
+
+@pytest.mark.parametrize("is_inline", [False, True])
+@pytest.mark.parametrize("refunded", ["after", "during"])
+def test_a_quota_made_hard_keeps_the_debt_that_a_refund_will_repay(single, is_inline, refunded):
+    """If it forgave that debt, the refund would make tokens."""
+    w, other = single, single.new_limiter(rejection_cache_ttl=0)
+
+    def options_for(limit):
+        w.admin.set_limits([Limit.per_day("m", 99)] + [limit] * (not is_inline))
+        return {"limits": [limit, Limit.per_day("m", 99)]} if is_inline else {}
+
+    lease = w.limiter.acquire("e", "r", ONE, **options_for(trial(100, shadow=True)))
+    lease.settle({"n": 500})
+    options = options_for(trial(100))
+    if refunded == "during":
+        w.wire.on(is_rewrite, lambda call: lease.release() or call.forward())
+    other.acquire("e", "r", {"m": 1}, **options)
+    lease.release()
+    assert other.acquire("e", "r", {"n": 100}, **options)
+    refusal(other, ONE, **options)
+
+
+def test_a_quota_that_returns_hard_pays_its_shards_debts_from_a_refund(single):
+    w, kept = single, Limit.per_day("m", 99)
+    w.admin.set_limits([trial(100, shadow=True), kept])
+    lease = w.limiter.acquire("e", "r", ONE)
+    lease.settle({"n": 500})
+    w.admin.set_limits([kept])
+    w.new_limiter().acquire("e", "r", {"m": 1})
+    w.admin.grow_shards("e", "r", 4)
+    lease.release()
+    w.admin.set_limits([trial(100), kept])
+    assert w.admitted(12, {"n": 10}, limiter=w.new_limiter()) == 10
 
 
 @pytest.mark.parametrize("is_inline", [False, True])

@@ -1,7 +1,7 @@
 """Every way in which one image of a shard leads to the next, debits and refunds aside.
 
 Tokens come into being here and nowhere else: by creation, accrual, a new quota period, a reset, a
-raised quota, a top-up, or a shadow limit's debt being forgiven. `moves.py` has the changes that
+raised quota, a top-up, or a shadow rate's debt being forgiven. `moves.py` has the changes that
 only move them between shards.
 """
 
@@ -72,11 +72,6 @@ def advance(state: BucketState, sizing: Sizing, now_ms: int) -> BucketState:
             # After a spell as a rate its period may be the same, but its debits are not.
             since = old.quota_since if old and old.rule.is_quota else policy_age(sizing.stamp)
             limits[rule.name] = limits[rule.name]._replace(carry=since)
-            if old and _is_hardened(old.rule, rule) and limits[rule.name].tokens < 0:
-                # It takes back no earlier debit, which would return what has just been forgiven.
-                limits[rule.name] = limits[rule.name]._replace(
-                    tokens=0, carry=policy_age(sizing.stamp)
-                )
     for name, old in state.limits.items():
         if name not in limits and (kept := _dormant(state, old, at_ms, afresh)):
             limits[name] = kept
@@ -147,14 +142,6 @@ def leave_room(
         if not limit.rule.is_quota and limit.tokens > most:
             limits[name] = limit._replace(tokens=most)
     return after._replace(limits=limits)
-
-
-def _is_hardened(old: Rule, rule: Rule) -> bool:
-    """A shadow limit that is made hard loses its debt. That cannot lift it above its share.
-
-    Credits keep theirs, as nothing but a top-up may make any.
-    """
-    return old.shadow and not (rule.shadow or rule.soft or rule.is_credits)
 
 
 def _dormant(state: BucketState, old: LimitState, at_ms: int, afresh: bool) -> LimitState | None:
@@ -233,9 +220,13 @@ def _as_quota(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> Li
 
 
 def _as_rate(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> LimitState:
-    """Lowering a rate clamps the balance. Raising it mints nothing."""
+    """Lowering a rate clamps the balance. Raising it mints nothing.
+
+    A shadow that is made hard loses its debt, which is safe as no refund lifts a rate above its
+    share. A quota's refunds have no such ceiling, so a quota keeps its debt.
+    """
     since_ms = at_ms if old.rule.inline else rule.since_ms
-    is_hardened = _is_hardened(old.rule, rule)
+    is_hardened = old.rule.shadow and not (rule.shadow or rule.soft)
     if is_hardened and (old.rule.inline or rule.inline):
         since_ms = 0  # if a debt always ended just now, a shard that nobody writes would stay empty
     since_ms = max(state.anchor_ms, min(since_ms, at_ms))

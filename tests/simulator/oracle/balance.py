@@ -187,11 +187,11 @@ class Balance:
 
     def _most_under(self, spec, part, now_ms, changed_ms):
         last, most = self.marks[-1], self.most_at(now_ms)
-        forgiven = 0 if last.spec.shadow and not (spec.shadow or spec.soft) else -math.inf
         if spec.quota_ms:
             used = part_of(last.spec, last.shard_count).least_share - most
-            return max(forgiven, part.most_share - used)
-        most = max(forgiven, most)
+            return part.most_share - used
+        if last.spec.shadow and not (spec.shadow or spec.soft):
+            most = max(0, most)
         gain = part.most_per_ms * max(0, now_ms - max(changed_ms, self._refilled_ms))
         filled = min(most + gain, part.most_share)
         return filled if last.spec.quota_ms else max(most, filled)

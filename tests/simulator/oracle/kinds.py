@@ -113,9 +113,10 @@ class ChangingLimit:
             # What any shard owed at the change is the whole bucket's to repay.
             self._counts["admissions judged after a change of kind"] += 1
             left = self._forced - forced_before
+            is_rate = not self._balances[shard].marks[-1].spec.quota_ms
             for other, balance in self._balances.items():
                 is_later = any(map(int.__gt__, self._versions[other], versions))
-                is_forgiven = other != shard and balance.marks[-1].spec.shadow
+                is_forgiven = is_rate and other != shard and balance.marks[-1].spec.shadow
                 left += math.inf if is_later or is_forgiven else balance.most_if_rolled_over(now_ms)
         if left < 0:
             raise Violation(
