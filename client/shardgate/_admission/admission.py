@@ -135,7 +135,21 @@ def _try_with_slots(
     finally:
         request.cost = request.cost.plus(Cost(sum(each.calls for each in holdings), "fast"))
     results = yield from _reserve(context, request, claims, paid)
-    return _Attempt(failure_of(results), chain, claims, results, holdings)
+    failure = failure_of(results) or (yield from _confirm_slots(context, request, holdings))
+    return _Attempt(failure, chain, claims, results, holdings)
+
+
+def _confirm_slots(
+    context: Context, request: Request, holdings: Sequence[Holding]
+) -> Flow[Exception | None]:
+    table = Table(context.env, request.deadline)
+    try:
+        yield from context.slots.confirm(table, holdings)
+    except Exception as error:
+        return error
+    finally:
+        request.cost = request.cost.plus(Cost(table.calls))
+    return None
 
 
 def _take_turn(context: Context, request: Request, *, must_queue: bool = False) -> Flow[float]:

@@ -68,6 +68,15 @@ class Slots:
             if failures := [*lasting, *_refusals(holdings), *errors]:
                 raise failures[0]
 
+    def confirm(self, table: Table, holdings: Sequence[Holding]) -> Flow[None]:
+        """As `take`, for slots that may have lapsed while their request was being decided."""
+        for holding in holdings:
+            if not holding.limit.shadow:
+                yield from self._renewal.renew_if_overdue(table, holding)
+                if not holding.is_open:
+                    holding.refuse_as_full()
+                    raise NoSlot(holding, holdings)
+
     def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> list[Holding]:
         """On any thread, for `on_unavailable`. Returns what the request then holds.
 
@@ -84,9 +93,8 @@ class Slots:
             holding.is_open &= holding.is_metered
 
     def adopt(self, holdings: Sequence[Holding]) -> Flow[None]:
-        """Those of a stored lease, which another process may have taken."""
+        """Renew those of a stored lease, which another process may have taken."""
         for holding in holdings:
-            holding.is_open = True
             yield from self._renewal.keep(holding, is_new=False)
 
     def renew(self, holdings: Sequence[Holding], deadline: float) -> Flow[bool]:

@@ -82,7 +82,10 @@ class AsyncRateLimiter(BaseLimiter):
         finding = self._finding(entity_id, lease_id)
 
         async def find() -> AsyncLease:
-            return AsyncLease(await self._ask(finding), False, self)
+            ledger = await self._ask(finding)
+            lease = AsyncLease(ledger, False, self)
+            self._adopt(ledger)
+            return lease
 
         return _Acquiring(find())
 

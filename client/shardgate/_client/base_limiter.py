@@ -122,6 +122,12 @@ class BaseLimiter:
         checked = check_entity_id(entity_id), check_lease_id(lease_id)
         return lambda engine: engine.find_lease(*checked)
 
+    def _adopt(self, found: Ledger) -> None:
+        """Only once a lease has it, or a caller that left would have its slots renewed for good."""
+        if found.holdings:
+            runtime, engine = self._in_process.get()
+            runtime.start(engine.context.slots.adopt(found.holdings))
+
     def _pausing(self, entity_id: str, resource: str, seconds: float) -> Operation:
         chain_key = make_chain_key(entity_id, (check_resource(resource, may_span=False),), None)
         duration_ms = to_ms(check_number("seconds", seconds, most=_LONGEST_PAUSE_SECONDS))

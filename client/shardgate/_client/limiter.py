@@ -58,7 +58,10 @@ class RateLimiter(BaseLimiter):
 
     def lease(self, entity_id: str, lease_id: str) -> Lease:
         """The stored lease that `acquire` gave this id, in whichever process."""
-        return Lease(self._ask(self._finding(entity_id, lease_id)), False, self)
+        ledger = self._ask(self._finding(entity_id, lease_id))
+        lease = Lease(ledger, False, self)
+        self._adopt(ledger)
+        return lease
 
     def charge(
         self,

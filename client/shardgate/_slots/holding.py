@@ -27,6 +27,7 @@ class Holding:
     is_metered: bool = True  # if not, `on_unavailable` granted it, and the table is never told
     lease: weakref.ref[object] | None = None  # once a caller has it
     calls: int = 0  # that taking it waited for
+    until_ms: int = 0  # its expiry, as the table last showed it
     renew_at: float = 0  # on the monotonic clock
 
     @property

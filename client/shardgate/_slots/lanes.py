@@ -168,12 +168,12 @@ class Lanes:
         in_use = 0 if holders is None else self.note(key, holders)
         waiting = [job for job in jobs if not (job.done.is_set or job.is_abandoned)]
         others = dict(holders or {})
-        landed = [job for job in waiting if others.pop(job.holding.holder_id, None)]
+        landed = {job: own for job in waiting if (own := others.pop(job.holding.holder_id, None))}
         so_far = self._count_live(others)
-        for job in landed:
+        for job, holder in landed.items():
             job.in_use_with_it = so_far = so_far + job.holding.slots
             job.holding.is_open, job.holding.seen_in_use = True, in_use
-            job.holding.calls = table.calls
+            job.holding.calls, job.holding.until_ms = table.calls, holder.until_ms
             job.done.set(None)
         return [job for job in waiting if not job.done.is_set]
 

@@ -44,7 +44,9 @@ class Renewal:
         self._kept: dict[tuple[SlotKey, int], _Kept] = {}
 
     def keep(self, holding: Holding, *, is_new: bool = True) -> Flow[None]:
-        self._put_off(holding, _INTERVAL if is_new else _INTERVAL_IF_IN_DOUBT)
+        # A take's expiry is fixed before its retries, so some of the hold may have gone by.
+        due_in = _INTERVAL - self._part_gone(holding) if is_new else _INTERVAL_IF_IN_DOUBT
+        self._put_off(holding, due_in)
         group = holding.key, holding.hold_ms
         if group not in self._kept:
             self._kept[group] = _Kept()
@@ -61,6 +63,11 @@ class Renewal:
             if not kept.holdings:
                 kept.wake.set(None)
 
+    def renew_if_overdue(self, table: Table, holding: Holding) -> Flow[None]:
+        """Afterwards it is closed, or has time for another renewal before it lapses."""
+        while holding.is_open and self._part_gone(holding) > 1 - _INTERVAL:
+            yield from self.renew(table, [holding])
+
     def renew(self, table: Table, holdings: Sequence[Holding]) -> Flow[None]:
         """Of one item and one `hold_seconds`. Those that the item no longer has are closed."""
         key, until_ms = holdings[0].key, self._env.now_ms() + holdings[0].hold_ms
@@ -73,7 +80,9 @@ class Renewal:
             for each in some:
                 each.seen_in_use = in_use
                 each.is_open &= each.holder_id in holders
-            due = [x for x in some if x.is_open and holders[x.holder_id].until_ms < until_ms]
+                if each.is_open:
+                    each.until_ms = max(each.until_ms, holders[each.holder_id].until_ms)
+            due = [each for each in some if each.is_open and each.until_ms < until_ms]
             holdings = [*due, *rest]
 
     def _renew_while_held(self, group: tuple[SlotKey, int]) -> Flow[None]:
@@ -103,6 +112,9 @@ class Renewal:
         """Nothing is sent long after its lease was last seen to be alive."""
         seconds = min(self._budget_seconds, holding.hold_ms / 1000 * _INTERVAL)
         return Table(self._env, self._env.monotonic() + seconds)
+
+    def _part_gone(self, holding: Holding) -> float:
+        return max(0, 1 - (holding.until_ms - self._env.now_ms()) / holding.hold_ms)
 
     def _put_off(self, holding: Holding, part_of_hold: float) -> None:
         holding.renew_at = self._env.monotonic() + holding.hold_ms / 1000 * part_of_hold

@@ -71,6 +71,7 @@ class Worker(Process):
                 raise Violation("lost lease", f"{job.entity_id} has no lease")
             if not isinstance(result, Exception):
                 self._on_grant(job, result)
+                self.start(self.engine.context.slots.adopt(result.holdings))
 
         was_admitted = job.is_admitted
         self._run("lease", job, self.engine.find_lease(job.entity_id, job.lease_id), then)

@@ -41,7 +41,10 @@ def encode(chain_key: ChainKey, ledger: Ledger) -> Content:
 
 
 def recall(context: Context, table: Table, place: Place, record: Record) -> Flow[Ledger]:
-    """It keeps the buckets that it was charged to, wherever its entity has moved since."""
+    """It keeps the buckets that it was charged to, wherever its entity has moved since.
+
+    Its slots are yet to be adopted.
+    """
     content = record.content
     assert content is not None
     inline = tuple(map(limit_from_json, content["inline"]))
@@ -51,7 +54,6 @@ def recall(context: Context, table: Table, place: Place, record: Record) -> Flow
     for stored in content["accounts"]:
         accounts.append((yield from _recall_account(context, table, chain, stored)))
     holdings = [_recall_holding(context, place, row) for row in content["slots"]]
-    yield from context.slots.adopt(holdings)
     return Ledger(
         None if content["is_degraded"] else chain,
         accounts,
@@ -111,7 +113,7 @@ def _recall_holding(context: Context, place: Place, row: list[Any]) -> Holding:
     entity_id, resource, limit, slots, holder_id = row[:5]
     key = SlotKey(BucketKey(place.namespace, entity_id, resource), limit["name"])
     in_use = max(slots, context.slots.lanes.last_in_use(key))
-    return Holding(key, limit_from_json(limit), slots, holder_id, in_use)
+    return Holding(key, limit_from_json(limit), slots, holder_id, in_use, is_open=True)
 
 
 def _encode_receipts(receipts: Sequence[Receipt]) -> list[list[Any]]:

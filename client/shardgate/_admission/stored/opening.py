@@ -45,7 +45,9 @@ def acquire(context: Context, request: Request, admit: Callable[[], Flow[Ledger]
             try:
                 found = yield from _claim(context, table, request, place)
                 if found.content is not None:
-                    return (yield from content.recall(context, table, place, found))
+                    repeat = yield from content.recall(context, table, place, found)
+                    yield from context.slots.adopt(repeat.holdings)
+                    return repeat
             except _Undecided as error:  # the table answers, so `on_unavailable` has no say
                 raise RateLimiterUnavailable(str(error)) from None
             except RateLimiterUnavailable as error:
