@@ -13,6 +13,7 @@ from tests.support.world import refusal
 QUOTA = Limit.quota("n", 100, reset="month")
 SLOT, JOB = {"streams": 1}, {"streams": 1, "n": 40}
 MODES = ["block", "allow", "local"]
+REJECTED = Reply(Outcome.PERMANENT, {}, "ValidationException")
 
 
 @pytest.fixture
@@ -45,6 +46,20 @@ def claimed_by_a_repeat(call):
     theirs = ours | {"incarnation": "repeat", "content": None, "write_ids": write_ids}
     item = call.params["Item"] | {"doc": {"S": json.dumps(theirs)}}
     return Reply(Outcome.CONDITION_FAILED, {"Item": item})
+
+
+def script_outage_after_the_store(box, reply_to_store, spared=lambda call: False):
+    stores = []
+
+    def answer(call):
+        if stores:
+            return not spared(call) and Reply(Outcome.UNREACHABLE, {}, "down")
+        if stores_lease(call):
+            stores.append(call)
+            return reply_to_store(call)
+        return None
+
+    script(box, answer=answer)
 
 
 def cancel_after(box, seconds, mode):
@@ -109,10 +124,9 @@ def test_a_store_that_is_rejected_is_undone_though_the_claim_was_just_prolonged(
     box.admin().set_limits([Limit.concurrent("streams", 1), QUOTA, Limit.per("s", 21, 2.1)])
     limiter, began = box.limiter(), box.clock()
     limiter.acquire("e", "r", {"s": 21})
-    rejected = Reply(Outcome.PERMANENT, {}, "ValidationException")
     script(
         box,
-        answer=lambda call: stores_lease(call) and rejected,
+        answer=lambda call: stores_lease(call) and REJECTED,
         reply_seconds=lambda call: 0.3 * (writes_lease(call) and 1.9 < box.clock() - began < 2.05),
     )
     with pytest.raises(ConfigurationError):
@@ -142,3 +156,20 @@ def test_unmetered_use_stays_counted_for_the_retry_of_a_call_cancelled_at_its_an
             await limiter.acquire("e", "r", {"n": 60})
 
     asyncio.run(cancel_retry_and_ask_again())
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("consume", [JOB, SLOT, {"n": 40}], ids=["both", "slot", "tokens"])
+def test_on_unavailable_decides_if_a_claim_that_passed_on_cannot_be_undone(box, mode, consume):
+    box.admin().set_limits([Limit.concurrent("streams", 2), QUOTA])  # its first slot still counts
+    script_outage_after_the_store(box, claimed_by_a_repeat)
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    assert limiter.acquire("e", "r", consume, lease_id="job").degraded
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("spared", [lambda call: False, writes_lease], ids=["claim", "refund"])
+def test_a_rejected_store_is_the_error_though_it_cannot_be_undone(box, mode, spared):
+    script_outage_after_the_store(box, lambda call: REJECTED, spared)
+    with pytest.raises(ConfigurationError):
+        box.limiter(on_unavailable=mode, local_fraction=1).acquire("e", "r", JOB, lease_id="job")

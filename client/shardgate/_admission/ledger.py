@@ -52,13 +52,20 @@ class Account:
     reading: Reading | None  # as of its latest write
     busy: Signal[None] | None = None  # while an adjustment is being written
     refund: Signal[Refunded] | None = None  # whose outcome has yet to be taken in
-    inherited: Amounts = field(default_factory=dict)  # paid, but for another copy to refund
+    inherited: Amounts = field(default_factory=dict)  # charged, but not for it to refund
     is_metered: bool = True  # if not, `on_unavailable` admitted it, and the table is never told
     unpaid: Unpaid | None = None
     spared: Collection[str] = ()  # the shadow limits that would have refused the request
 
     def paid(self) -> Amounts:
         return sum_amounts([self.inherited, total_of(self.receipts)])
+
+    def as_inherited(self) -> "Account":
+        """A copy that can refund none of what this has paid, or has had counted in its place."""
+        unpaid = self.unpaid
+        inherited = sum_amounts([self.paid(), unpaid.amounts if unpaid else {}])
+        unpaid = unpaid and unpaid._replace(amounts={})
+        return replace(self, inherited=inherited, receipts=(), unpaid=unpaid)
 
     def statuses(self, demand: Demand) -> list[LimitStatus]:
         found = self.reading.statuses(self.link.amounts(demand)) if self.reading else []
@@ -91,6 +98,10 @@ class Ledger:
     @property
     def is_degraded(self) -> bool:
         return self.chain is None
+
+    @property
+    def metered_accounts(self) -> list[Account]:
+        return [each for each in self.accounts if each.is_metered]
 
 
 def open_ledger(

@@ -71,14 +71,24 @@ class _Adjusting:
     def _adjust(self, edit: Edit) -> Flow[None]:
         context = self._context
         found, differences = yield from self._begin(edit)
+        self._count_unmetered()
         flows = [write_difference(context, each, self.deadline) for each in differences]
         results = yield from attempt_all(flows)
-        for account, difference in zip(self._ledger.accounts, differences, strict=True):
+        for account, difference in zip(self._ledger.metered_accounts, differences, strict=True):
             account.reading = difference.reading
         yield from self._end(found, [each.receipts for each in differences])
         for result in results:
             if isinstance(result, Exception):
                 raise result
+
+    def _count_unmetered(self) -> None:
+        """What `on_unavailable` admitted is never written, so each copy counts what it adds."""
+        context = self._context
+        for account in self._ledger.accounts:
+            if not account.is_metered:
+                account.view = context.buckets.repository.view_of(account.link.spec)
+                account.amounts = account.link.amounts(self._ledger.demand)
+                context.fallback.count_unpaid(account, context.breaker.answers)
 
     def _begin(self, edit: Edit) -> Flow[tuple[Record, list[Account]]]:
         """Record the new demand. Returns for each bucket an account of just the difference."""
@@ -108,7 +118,7 @@ class _Adjusting:
 
     def _split(self, stored: Content, demand: Demand) -> tuple[list[list[Receipt]], list[Account]]:
         """The receipts that stay, and accounts with those that go and the amounts to be added."""
-        accounts, kept, differences = self._ledger.accounts, [], []
+        accounts, kept, differences = self._ledger.metered_accounts, [], []
         for account, receipts in zip(accounts, content.receipts_in(stored, accounts), strict=True):
             owed = less(spare(account.link.amounts(demand), account.spared), total_of(receipts))
             returned, left = carve(receipts, positive(negated(owed)))
@@ -122,7 +132,7 @@ class _Adjusting:
         """Record the new debits, and the refunds that were surely not sent."""
         table = Table(self._context.env, self._context.buckets.new_deadline())
         while found and found.content and found.incarnation == self._incarnation:
-            held = content.receipts_in(found.content, self._ledger.accounts)
+            held = content.receipts_in(found.content, self._ledger.metered_accounts)
             receipts = [[*old, *new] for old, new in zip(held, gained, strict=True)]
             after = found._replace(content=content.with_receipts(found.content, receipts))
             if found.busy_with == self._id:

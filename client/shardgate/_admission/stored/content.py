@@ -5,6 +5,7 @@ has first taken out of the record.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from shardgate_core.effects import Flow
@@ -25,13 +26,14 @@ from .record import Content, Place, Record
 
 
 def encode(chain_key: ChainKey, ledger: Ledger) -> Content:
-    """Only what the table knows of."""
+    """Of slots, only those that the table knows of."""
     return {
         "demand": ledger.demand,
         "inline": [limit_to_json(limit) for limit in chain_key.inline],
         "is_degraded": ledger.is_degraded,
         "is_reported": ledger.is_reported,
-        "accounts": [_encode_account(each) for each in ledger.accounts if each.is_metered],
+        "accounts": [_encode_account(each) for each in ledger.metered_accounts],
+        "unmetered": [_encode_account(each) for each in ledger.accounts if not each.is_metered],
         "slots": [
             [*each.key.bucket[1:], limit_to_json(each.limit), each.slots, each.holder_id]
             for each in ledger.holdings
@@ -53,6 +55,10 @@ def recall(context: Context, table: Table, place: Place, record: Record) -> Flow
     accounts = []
     for stored in content["accounts"]:
         accounts.append((yield from _recall_account(context, table, chain, stored)))
+    for stored in content.get("unmetered", ()):
+        account = yield from _recall_account(context, table, chain, stored)
+        so_far = account.link.amounts(content["demand"])
+        accounts.append(replace(account, inherited=so_far, is_metered=False, reading=None))
     holdings = [_recall_holding(context, place, row) for row in content["slots"]]
     return Ledger(
         None if content["is_degraded"] else chain,

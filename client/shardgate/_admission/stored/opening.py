@@ -109,7 +109,9 @@ class _Claim:
         self._place = place
         self._record = claimed
         self._decided: Signal[None] = Signal()
-        self._fails_open: bool | None = None
+        self._first_error: ShardgateError | None = None
+        self._fails_open = False
+        self._has_passed_on = False
 
     def fill(self, request: Request, admit: Callable[[], Flow[Ledger]]) -> Flow[Ledger | None]:
         """None if the claim has passed to another caller."""
@@ -129,11 +131,14 @@ class _Claim:
             late = f"no answer in time to storing {self._place}: repeat the call"
             return (yield from within(self._store(request, ledger), deadline, late))
         except ShardgateError as error:
-            if not self._is_admitted_despite(request, error):
-                context.slots.let_lapse(ledger.holdings)  # unless a repeat takes them up
-                raise
-        request.is_degraded = True
-        return unstored
+            if self._has_passed_on:  # only the undoing failed
+                return None
+            if self._is_admitted_despite(request, error):
+                request.is_degraded = True
+                return unstored
+        context.slots.let_lapse(ledger.holdings)  # unless a repeat takes them up
+        assert self._first_error is not None
+        raise self._first_error
 
     def _keep(self) -> Flow[None]:
         """For as long as its request waits."""
@@ -170,7 +175,7 @@ class _Claim:
         finally:
             self._table.calls += table.calls
         if not self._fails_open:  # or its caller has been admitted meanwhile
-            self._fails_open = False
+            self._has_passed_on = True
             yield from self._undo(ledger, held)
         return None
 
@@ -180,7 +185,8 @@ class _Claim:
 
     def _is_admitted_despite(self, request: Request, error: ShardgateError) -> bool:
         """The first error decides, or a store that outlasts its caller could refund it."""
-        if self._fails_open is None:
+        if self._first_error is None:
+            self._first_error = error
             may_pass = self._context.settings.on_unavailable != "block" and not request.is_abandoned
             self._fails_open = may_pass and isinstance(error, RateLimiterUnavailable)
         return self._fails_open
@@ -202,15 +208,17 @@ class _Claim:
 
 
 def _as_stored(ledger: Ledger, stored: Stored) -> Ledger:
-    ledger.stored, ledger.accounts = stored, [x for x in ledger.accounts if x.is_metered]
-    for account in ledger.accounts:
-        account.receipts = ()
+    ledger.stored = stored
+    ledger.accounts = [
+        replace(each, receipts=()) if each.is_metered else each.as_inherited()
+        for each in ledger.accounts
+    ]
     return ledger
 
 
 def _as_unstored(ledger: Ledger) -> Ledger:
     """It may be stored all the same, so this copy can refund only what it goes on to charge."""
-    accounts = [replace(each, inherited=each.paid(), receipts=()) for each in ledger.accounts]
+    accounts = [each.as_inherited() for each in ledger.accounts]
     return replace(ledger, chain=None, accounts=accounts, may_be_stored=True)
 
 

@@ -1,0 +1,51 @@
+"""A lease with an id that overload admits: only its process counts what it uses."""
+
+import pytest
+
+from shardgate import Limit
+from tests.support.delays import THROTTLED, script
+from tests.support.world import refusal
+
+
+@pytest.fixture(params=["allow", "local"])
+def limiter(request, shardgate_sandbox):
+    """It has seen 99 left, and its debits are throttled from now on."""
+    box = shardgate_sandbox
+    box.admin().set_limits([Limit.quota("n", 100, reset="month")])
+    limiter = box.limiter(on_unavailable=request.param, local_fraction=1)
+    limiter.acquire("e", "r", {"n": 1})
+    script(
+        box,
+        answer=lambda call: call.operation == "UpdateItem" and THROTTLED,
+        reply_seconds=lambda call: 0.005,
+    )
+    return limiter
+
+
+@pytest.fixture(params=["unstored", "stored", "repeat", "found"])
+def lease(request, limiter, shardgate_sandbox):
+    """Each copy of a lease of 10. With time to wait, the first learns that it is stored."""
+    is_stored = request.param == "stored"
+    first = limiter.acquire("e", "r", {"n": 10}, lease_id="job", wait=5 * is_stored)
+    assert (first.degraded, bool(first._ledger.stored)) == (True, is_stored)
+    shardgate_sandbox.advance(1)
+    if request.param == "repeat":
+        return limiter.acquire("e", "r", {"n": 10}, lease_id="job")
+    return limiter.lease("e", "job") if request.param == "found" else first
+
+
+def assert_has_left(limiter, amount):
+    refusal(limiter, {"n": amount + 1})
+    assert limiter.acquire("e", "r", {"n": amount}).degraded
+
+
+def test_settling_upwards_holds_back_later_calls(limiter, lease):
+    lease.settle({"n": 95})
+    lease.settle({"n": 95})
+    assert_has_left(limiter, 4)
+
+
+def test_a_copy_refunds_only_what_it_added_as_a_repeat_may_use_the_rest(limiter, lease):
+    lease.settle({"n": 95})
+    lease.release()
+    assert_has_left(limiter, 89)
