@@ -246,7 +246,8 @@ class Bucket:
 
         root = (yield from self.read(0)) if after.shard else None
         while root is not None:
-            if (yield from self.catch_up([root])):
+            yield from self.catch_up([root])
+            if self.spec.policy.sizing.stamp != after.stamp:  # another flow may have caught up
                 return None
             current = self.advance(root, now_ms)
             if not current.unopened_quotas:
