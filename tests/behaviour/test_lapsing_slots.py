@@ -37,6 +37,21 @@ def debits(call):
     return call.operation in ("PutItem", "UpdateItem") and "/BUCKET#" in str(call.params)
 
 
+def overtake(box, limiter, consume, after_seconds, rival):
+    """The rival gets the only slot, so the request that had taken it must be refused."""
+
+    async def race():
+        first = asyncio.create_task(limiter.acquire("e", "r", consume))
+        await asyncio.sleep(0)
+        box.advance(after_seconds)
+        lease = await rival.acquire("e", "r", SLOT)
+        with pytest.raises(RateLimitExceeded, match="streams"):
+            await first
+        return lease
+
+    return asyncio.run(race())
+
+
 @pytest.mark.parametrize("throttled_seconds", [1, 3, 4, 6])
 def test_a_take_that_lands_late_is_held_from_then_on(box, throttled_seconds):
     throttle(box, (takes_slots, throttled_seconds))
@@ -51,20 +66,49 @@ def test_a_take_that_lands_late_is_held_from_then_on(box, throttled_seconds):
 @pytest.mark.parametrize("renewed_after", [6, 8.5], ids=["found lost", "not yet found lost"])
 def test_a_request_that_loses_its_slot_while_it_waits_is_refused(box, slow, renewed_after):
     throttle(box, (renews_slots, renewed_after), (slow, 8))
-
-    async def overtake():
-        limiter = box.async_limiter(timeout=12)
-        first = asyncio.create_task(limiter.acquire("e", "r", SLOT | {"other": 1, "n": 4}))
-        await asyncio.sleep(0)
-        box.advance(5.5)
-        rival = box.limiter().acquire("e", "r", SLOT)
-        with pytest.raises(RateLimitExceeded, match="streams"):
-            await first
-        return rival
-
-    rival = asyncio.run(overtake())
+    consume = SLOT | {"other": 1, "n": 4}
+    rival = overtake(box, box.async_limiter(timeout=12), consume, 5.5, box.async_limiter())
     limits = box.admin().status("e", "r").limits
-    assert (rival.renew(), limits["n"].balance, limits["other"].balance) == (True, 9, 5)
+    assert (asyncio.run(rival.renew()), limits["n"].balance, limits["other"].balance) == (
+        True,
+        9,
+        5,
+    )
+
+
+def test_one_slot_may_be_lost_while_another_is_being_confirmed(box):
+    box.admin().set_limits([Limit.concurrent(x, 1, hold_seconds=5) for x in ("streams", "x-other")])
+    began = box.clock()
+
+    def answer(call):
+        seconds = box.clock() - began
+        if "other" in str(call.params.get("Key")):
+            return seconds < (3.5 if takes_slots(call) else 11) and THROTTLED
+        return renews_slots(call) and 3.5 < seconds < 9.5 and THROTTLED
+
+    script(box, answer=answer)
+    overtake(box, box.async_limiter(timeout=12), SLOT | {"x-other": 1}, 9, box.async_limiter())
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_overload_admits_nobody_on_a_slot_that_their_own_process_has_given_away(box, mode):
+    throttle(box, (renews_slots, 100), (debits, 8))
+    limiter = box.async_limiter(timeout=12, on_unavailable=mode, local_fraction=1)
+    overtake(box, limiter, SLOT | {"n": 1}, 5.5, limiter)
+
+
+def test_a_clock_that_outruns_the_hold_causes_no_flood_of_renewals(box):
+    calls, clock, ahead = [], box.clock, [0]
+
+    def gain_a_hold(call):
+        calls.append(call)
+        ahead[0] += 5
+
+    script(box, answer=gain_a_hold, reply_seconds=lambda call: 0.002)
+    box.clock = lambda: clock() + ahead[0]
+    with pytest.raises(RateLimiterUnavailable):
+        box.limiter().acquire("e", "r", SLOT)
+    assert len(calls) < 50
 
 
 def test_one_that_cannot_be_renewed_in_time_does_not_admit(box):

@@ -70,12 +70,21 @@ class Slots:
 
     def confirm(self, table: Table, holdings: Sequence[Holding]) -> Flow[None]:
         """As `take`, for slots that may have lapsed while their request was being decided."""
-        for holding in holdings:
-            if not holding.limit.shadow:
-                yield from self._renewal.renew_if_overdue(table, holding)
-                if not holding.is_open:
-                    holding.refuse_as_full()
-                    raise NoSlot(holding, holdings)
+        enforced = [each for each in holdings if not each.limit.shadow]
+        while not (lost := [each for each in enforced if not each.is_open]):
+            overdue = list(filter(self._renewal.is_overdue, enforced))
+            if not overdue:
+                return
+            if table.calls:
+                yield from table.back_off()
+            yield from run_all([self._renewal.renew(table, [each]) for each in overdue])
+        lost[0].refuse_as_full()
+        raise NoSlot(lost[0], holdings)
+
+    def close_lapsed(self, holdings: Sequence[Holding]) -> None:
+        """Before `on_unavailable` decides, as another request may have these by now."""
+        now_ms = self._env.now_ms()
+        self.let_lapse([each for each in holdings if each.is_open and each.until_ms <= now_ms])
 
     def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> list[Holding]:
         """On any thread, for `on_unavailable`. Returns what the request then holds.

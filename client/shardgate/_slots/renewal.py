@@ -63,10 +63,9 @@ class Renewal:
             if not kept.holdings:
                 kept.wake.set(None)
 
-    def renew_if_overdue(self, table: Table, holding: Holding) -> Flow[None]:
-        """Afterwards it is closed, or has time for another renewal before it lapses."""
-        while holding.is_open and self._part_gone(holding) > 1 - _INTERVAL:
-            yield from self.renew(table, [holding])
+    def is_overdue(self, holding: Holding) -> bool:
+        """Whether it could lapse before its next renewal."""
+        return holding.is_open and self._part_gone(holding) > 1 - _INTERVAL
 
     def renew(self, table: Table, holdings: Sequence[Holding]) -> Flow[None]:
         """Of one item and one `hold_seconds`. Those that the item no longer has are closed."""
