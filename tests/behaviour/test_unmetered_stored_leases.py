@@ -45,7 +45,23 @@ def test_settling_upwards_holds_back_later_calls(limiter, lease):
     assert_has_left(limiter, 4)
 
 
-def test_a_copy_refunds_only_what_it_added_as_a_repeat_may_use_the_rest(limiter, lease):
+def test_a_release_refunds_only_what_was_added_as_a_repeat_may_use_the_rest(limiter, lease):
     lease.settle({"n": 95})
     lease.release()
     assert_has_left(limiter, 89)
+
+
+@pytest.mark.parametrize("lease", ["stored", "repeat", "found"], indirect=True)
+def test_two_copies_in_one_process_count_one_total(limiter, lease):
+    limiter.lease("e", "job").settle({"n": 50})
+    lease.settle({"n": 50})
+    lease.adjust({"n": -1})
+    assert_has_left(limiter, 50)
+
+
+def test_a_copy_that_was_found_at_a_higher_total_counts_its_return_to_that(limiter, lease):
+    lease.settle({"n": 90})
+    other = limiter.lease("e", "job")
+    lease.settle({"n": 10})
+    other.settle({"n": 90})
+    assert_has_left(limiter, 9)

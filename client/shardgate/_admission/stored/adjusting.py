@@ -82,13 +82,17 @@ class _Adjusting:
                 raise result
 
     def _count_unmetered(self) -> None:
-        """What `on_unavailable` admitted is never written, so each copy counts what it adds."""
+        """What `on_unavailable` admitted is never written, so each process counts what is added."""
         context = self._context
         for account in self._ledger.accounts:
             if not account.is_metered:
+                key = self._incarnation, account.link.spec.key
                 account.view = context.buckets.repository.view_of(account.link.spec)
                 account.amounts = account.link.amounts(self._ledger.demand)
+                account.unpaid = context.added_unmetered.get(key) or account.unpaid
                 context.fallback.count_unpaid(account, context.breaker.answers)
+                if account.unpaid:
+                    context.added_unmetered.put(key, account.unpaid)
 
     def _begin(self, edit: Edit) -> Flow[tuple[Record, list[Account]]]:
         """Record the new demand. Returns for each bucket an account of just the difference."""

@@ -33,7 +33,11 @@ def encode(chain_key: ChainKey, ledger: Ledger) -> Content:
         "is_degraded": ledger.is_degraded,
         "is_reported": ledger.is_reported,
         "accounts": [_encode_account(each) for each in ledger.metered_accounts],
-        "unmetered": [_encode_account(each) for each in ledger.accounts if not each.is_metered],
+        "unmetered": [
+            _encode_account(each) | {"admitted": each.amounts}
+            for each in ledger.accounts
+            if not each.is_metered
+        ],
         "slots": [
             [*each.key.bucket[1:], limit_to_json(each.limit), each.slots, each.holder_id]
             for each in ledger.holdings
@@ -57,8 +61,9 @@ def recall(context: Context, table: Table, place: Place, record: Record) -> Flow
         accounts.append((yield from _recall_account(context, table, chain, stored)))
     for stored in content.get("unmetered", ()):
         account = yield from _recall_account(context, table, chain, stored)
-        so_far = account.link.amounts(content["demand"])
-        accounts.append(replace(account, inherited=so_far, is_metered=False, reading=None))
+        accounts.append(
+            replace(account, inherited=stored["admitted"], is_metered=False, reading=None)
+        )
     holdings = [_recall_holding(context, place, row) for row in content["slots"]]
     return Ledger(
         None if content["is_degraded"] else chain,
