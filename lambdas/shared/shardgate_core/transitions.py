@@ -222,8 +222,8 @@ def _as_quota(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> Li
 def _as_rate(state: BucketState, old: LimitState, rule: Rule, at_ms: int) -> LimitState:
     """Lowering a rate clamps the balance. Raising it mints nothing.
 
-    A shadow that is made hard loses its debt, which is safe as no refund lifts a rate above its
-    share. A quota's refunds have no such ceiling, so a quota keeps its debt.
+    A shadow that is made hard loses its debt. A later refund of that debt can fill a rate, and no
+    more. A quota's refunds have no such ceiling, so a quota keeps its debt.
     """
     since_ms = at_ms if old.rule.inline else rule.since_ms
     is_hardened = old.rule.shadow and not (rule.shadow or rule.soft)
