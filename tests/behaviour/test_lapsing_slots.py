@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+from contextlib import suppress
 
 import pytest
 
 from shardgate import Limit, RateLimiterUnavailable, RateLimitExceeded
+from shardgate_core.replies import Outcome, Reply
 from tests.support.delays import THROTTLED, renews_slots, script, takes_slots
 from tests.support.world import refusal
 
@@ -95,6 +97,61 @@ def test_overload_admits_nobody_on_a_slot_that_their_own_process_has_given_away(
     throttle(box, (renews_slots, 100), (debits, 8))
     limiter = box.async_limiter(timeout=12, on_unavailable=mode, local_fraction=1)
     overtake(box, limiter, SLOT | {"n": 1}, 5.5, limiter)
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_overload_refuses_nobody_for_their_own_lapsed_slot(box, mode):
+    throttle(box, (renews_slots, 100), (debits, 100))
+    limiter = box.limiter(timeout=8, on_unavailable=mode, local_fraction=1)
+    lease = limiter.acquire("e", "r", SLOT | {"n": 1})
+    box.advance(1)
+    script(box, answer=lambda call: THROTTLED, reply_seconds=lambda call: 0.005)
+    refusal(limiter, SLOT)
+    lease.finish()
+    assert limiter.acquire("e", "r", SLOT).degraded
+
+
+def test_lapsed_slots_that_cannot_be_freed_refuse_none_of_their_own_requests(box):
+    box.admin().set_limits(
+        [Limit.concurrent("streams", 2, hold_seconds=5), Limit.quota("n", 9, reset="month")]
+    )
+    limiter, began = box.async_limiter(timeout=8, on_unavailable="allow"), box.clock()
+    script(box, answer=lambda call: (debits(call) or box.clock() > began + 1) and THROTTLED)
+
+    async def acquire_both():
+        return await asyncio.gather(*(limiter.acquire("e", "r", SLOT | {"n": 1}) for _ in "ab"))
+
+    assert [lease.degraded for lease in asyncio.run(acquire_both())] == [True, True]
+
+
+@pytest.mark.parametrize("mode", ["block", "allow"])
+def test_a_slot_that_only_seems_to_have_lapsed_is_freed(box, mode):
+    def lose_renewals_replies(call):
+        if renews_slots(call):
+            box._perform(call)
+            return Reply(Outcome.UNKNOWN, {}, "lost")
+        return debits(call) and THROTTLED
+
+    script(box, answer=lose_renewals_replies, reply_seconds=lambda call: 0.002)
+    with suppress(RateLimiterUnavailable):
+        box.limiter(timeout=8, on_unavailable=mode).acquire("e", "r", SLOT | {"n": 1}).finish()
+    box.advance(0.1)
+    assert box.admin().status("e", "r").limits["streams"].balance == 1
+
+
+@pytest.mark.parametrize("silent", ["a-silent", "x-silent"])
+def test_a_slot_that_is_found_lost_outranks_silence_on_another(box, silent):
+    box.admin().set_limits(
+        [Limit.concurrent(name, cap, hold_seconds=5) for name, cap in [("streams", 1), (silent, 9)]]
+        + [Limit.quota("n", 9, reset="month")]
+    )
+
+    def renews_silent(call):
+        return renews_slots(call) and silent in str(call.params["Key"])
+
+    throttle(box, (debits, 6), (renews_slots, 6.6), (renews_silent, 100))
+    consume = SLOT | {silent: 1, "n": 1}
+    overtake(box, box.async_limiter(timeout=12), consume, 5.5, box.async_limiter())
 
 
 def test_a_clock_that_outruns_the_hold_causes_no_flood_of_renewals(box):

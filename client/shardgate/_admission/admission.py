@@ -72,7 +72,7 @@ def _after_failure(
     now_ms = context.env.now_ms()
     if isinstance(failure, RateLimiterUnavailable) and not request.is_abandoned:
         yield from context.breaker.on_timeout(request.answers_before)
-        context.slots.close_lapsed(holdings)
+        yield from context.slots.give_up_lapsed(holdings)
         try:
             if ledger := context.fallback.admit(request, claims, results, holdings):
                 return ledger

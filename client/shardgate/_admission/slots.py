@@ -62,29 +62,33 @@ class Slots:
         doubtful = [each for each in holdings if each.seen_in_use + each.slots > each.cap]
         for group in (doubtful, [each for each in holdings if each not in doubtful]):
             results = yield from attempt_all([self._take(each, deadline) for each in group])
-            errors = [result for result in results if result]
-            # A definite answer outranks silence, which might fail open.
-            lasting = [e for e in errors if not isinstance(e, RateLimiterUnavailable)]
-            if failures := [*lasting, *_refusals(holdings), *errors]:
-                raise failures[0]
+            _raise_any_failure(results, holdings)
 
     def confirm(self, table: Table, holdings: Sequence[Holding]) -> Flow[None]:
         """As `take`, for slots that may have lapsed while their request was being decided."""
         enforced = [each for each in holdings if not each.limit.shadow]
-        while not (lost := [each for each in enforced if not each.is_open]):
+        results: list[Exception | None] = []
+        while True:
+            for lost in [each for each in enforced if not each.is_open]:
+                lost.refuse_as_full()
+            _raise_any_failure(results, holdings)
             overdue = list(filter(self._renewal.is_overdue, enforced))
             if not overdue:
                 return
             if table.calls:
                 yield from table.back_off()
-            yield from run_all([self._renewal.renew(table, [each]) for each in overdue])
-        lost[0].refuse_as_full()
-        raise NoSlot(lost[0], holdings)
+            results = yield from attempt_all([self._renewal.renew(table, [x]) for x in overdue])
 
-    def close_lapsed(self, holdings: Sequence[Holding]) -> None:
-        """Before `on_unavailable` decides, as another request may have these by now."""
+    def give_up_lapsed(self, holdings: Sequence[Holding]) -> Flow[None]:
+        """Before `on_unavailable` decides, as another request may have these by now.
+
+        They are freed in the background, in case a renewal landed unanswered.
+        """
         now_ms = self._env.now_ms()
-        self.let_lapse([each for each in holdings if each.is_open and each.until_ms <= now_ms])
+        lapsed = [each for each in holdings if each.is_open and each.until_ms <= now_ms]
+        for holding in lapsed:
+            self.lanes.note_lapse(holding)
+        yield from self.give_up(lapsed, deadline=self._env.monotonic())
 
     def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> list[Holding]:
         """On any thread, for `on_unavailable`. Returns what the request then holds.
@@ -152,6 +156,14 @@ class Slots:
             holding.refuse_as_full()
         if holding.is_open:  # at once, as its request may wait long for another cap
             yield from self._renewal.keep(holding)
+
+
+def _raise_any_failure(results: Sequence[Exception | None], holdings: Sequence[Holding]) -> None:
+    """A definite answer outranks silence, which might fail open."""
+    errors = [result for result in results if result]
+    lasting = [each for each in errors if not isinstance(each, RateLimiterUnavailable)]
+    if failures := [*lasting, *_refusals(holdings), *errors]:
+        raise failures[0]
 
 
 def _refusals(holdings: Sequence[Holding]) -> list[NoSlot]:

@@ -35,6 +35,7 @@ class _Lane:
 class _Seen(NamedTuple):
     in_use: int
     at: float  # on the monotonic clock
+    live_at_ms: int  # it leaves out the holders that had lapsed by then
 
 
 class Lanes:
@@ -59,7 +60,15 @@ class Lanes:
         in_use, seen = self._count_live(holders), self._last_seen.peek(key)
         if seen and seen.at >= asked_at and seen.in_use >= in_use:
             return seen.in_use
-        return self._last_seen.put(key, _Seen(in_use, self._env.monotonic())).in_use
+        self._last_seen.put(key, _Seen(in_use, self._env.monotonic(), self._env.now_ms()))
+        return in_use
+
+    def note_lapse(self, holding: Holding) -> None:
+        """Once for a holding of this process's own, which the latest reply may have counted."""
+        seen = self._last_seen.peek(holding.key)
+        if seen and seen.live_at_ms < holding.until_ms:
+            in_use = max(0, seen.in_use - holding.slots)
+            self._last_seen.put(holding.key, seen._replace(in_use=in_use))
 
     def take(self, holding: Holding, cap: int, deadline: float) -> Flow[int]:
         """Afterwards the holding is open, or refused.
