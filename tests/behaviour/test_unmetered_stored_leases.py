@@ -3,23 +3,32 @@
 import pytest
 
 from shardgate import Limit
+from shardgate._model import lru
+from shardgate_core.replies import Outcome, Reply
 from tests.support.delays import THROTTLED, script
 from tests.support.world import refusal
 
 
-@pytest.fixture(params=["allow", "local"])
-def limiter(request, shardgate_sandbox):
-    """It has seen 99 left, and its debits are throttled from now on."""
-    box = shardgate_sandbox
-    box.admin().set_limits([Limit.quota("n", 100, reset="month")])
-    limiter = box.limiter(on_unavailable=request.param, local_fraction=1)
-    limiter.acquire("e", "r", {"n": 1})
+def answer_debits(box, reply):
     script(
         box,
-        answer=lambda call: call.operation == "UpdateItem" and THROTTLED,
+        answer=lambda call: call.operation == "UpdateItem" and reply,
         reply_seconds=lambda call: 0.005,
     )
+
+
+def throttled_limiter(box, **settings):
+    """It has seen 99 left, and its debits are throttled from now on."""
+    box.admin().set_limits([Limit.quota("n", 100, reset="month")])
+    limiter = box.limiter(**settings)
+    limiter.acquire("e", "r", {"n": 1})
+    answer_debits(box, THROTTLED)
     return limiter
+
+
+@pytest.fixture(params=["allow", "local"])
+def limiter(request, shardgate_sandbox):
+    return throttled_limiter(shardgate_sandbox, on_unavailable=request.param, local_fraction=1)
 
 
 @pytest.fixture(params=["unstored", "stored", "repeat", "found"])
@@ -65,3 +74,39 @@ def test_a_copy_that_was_found_at_a_higher_total_counts_its_return_to_that(limit
     lease.settle({"n": 10})
     other.settle({"n": 90})
     assert_has_left(limiter, 9)
+
+
+@pytest.mark.parametrize("order", ["found", "found first", "first found"])
+def test_what_any_copy_adds_counts_against_the_local_fraction(shardgate_sandbox, order):
+    box = shardgate_sandbox
+    limiter = throttled_limiter(box, on_unavailable="local", local_fraction=0.5)
+    copies = {"first": limiter.acquire("e", "r", {"n": 10}, lease_id="job", wait=5)}
+    copies["found"] = limiter.lease("e", "job")
+    for name in order.split():
+        copies[name].adjust({"n": 30 / len(order.split())})
+    with box.outage():
+        script(box, reply_seconds=lambda call: 0.005)
+        assert_has_left(limiter, 10)
+
+
+def test_what_is_added_to_a_lease_from_an_outage_counts_under_overload(shardgate_sandbox):
+    box = shardgate_sandbox
+    limiter = throttled_limiter(box, on_unavailable="allow")
+    answer_debits(box, Reply(Outcome.UNREACHABLE, {}, "down"))
+    first = limiter.acquire("e", "r", {"n": 10}, lease_id="job", wait=5)
+    answer_debits(box, THROTTLED)
+    first.settle({"n": 10})
+    limiter.lease("e", "job").settle({"n": 100})
+    assert_has_left(limiter, 9)
+
+
+@pytest.mark.parametrize("lease", ["stored", "found"], indirect=True)
+def test_a_total_that_the_process_has_forgotten_is_not_refunded_twice(limiter, lease, monkeypatch):
+    monkeypatch.setattr(lru, "CACHE_ENTRIES", 8)
+    lease.settle({"n": 60})
+    limiter.lease("e", "job").settle({"n": 10})
+    limiter.acquire("e", "r", {"n": 50})
+    for number in range(9):
+        limiter.acquire("other", "r", {"n": 1}, lease_id=f"{number}", wait=5).adjust({"n": 1})
+    lease.settle({"n": 10})
+    assert_has_left(limiter, 39)

@@ -1,16 +1,13 @@
 """The parts of a limiter that live as long as its process."""
 
 from shardgate_core.effects import Flow, Signal
-from shardgate_core.keys import BucketKey
 from shardgate_core.table import Environment, Table
 
 from .._bucket.buckets import Buckets
-from .._model.lru import Lru
 from .._model.settings import Settings
 from .._policy.cache import PolicyCache, PolicyLoader
 from .._policy.chain import Chain, ChainKey, Demand
 from .early_debit import EarlyDebits
-from .ledger import Unpaid
 from .outage.breaker import Breaker
 from .outage.fallback import Fallback
 from .prepay import Prepay
@@ -32,8 +29,6 @@ class Context:
         self.prepay = Prepay(env, settings, self.buckets)
         self.slots = Slots(env, settings)
         self.latest_adjustments: dict[str, Signal[None]] = {}  # under way, by stored lease
-        # By stored lease and bucket, so that the copies of one lease count one total.
-        self.added_unmetered: Lru[tuple[str, BucketKey], Unpaid] = Lru()
         self.refusals = RefusalLog(env, settings, self.breaker)
         self.fallback = Fallback(
             env, settings, self.breaker, self.policies, self.buckets, self.slots

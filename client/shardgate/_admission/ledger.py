@@ -13,7 +13,7 @@ from .._bucket.reading import Reading, Refusal
 from .._bucket.receipts import Receipt, total_of
 from .._bucket.refund import Refunded
 from .._bucket.withdrawals import Result
-from .._model.amounts import sum_amounts
+from .._model.amounts import less, positive, sum_amounts
 from .._model.errors import Cause
 from .._model.status import LimitStatus
 from .._policy.chain import Chain, Demand, Link
@@ -59,6 +59,9 @@ class Account:
 
     def paid(self) -> Amounts:
         return sum_amounts([self.inherited, total_of(self.receipts)])
+
+    def owed(self) -> Amounts:
+        return positive(less(self.amounts, self.paid()))
 
     def as_inherited(self) -> "Account":
         """A copy that can refund none of what this has paid, or has had counted in its place."""

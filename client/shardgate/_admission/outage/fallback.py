@@ -10,13 +10,15 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Final
 
-from shardgate_core.state import NEVER_MS
+from shardgate_core.keys import BucketKey
+from shardgate_core.state import NEVER_MS, Amounts
 from shardgate_core.table import Environment
 
 from ..._bucket.buckets import Buckets
-from ..._bucket.reading import Refusal
+from ..._bucket.reading import Reading, Refusal
 from ..._bucket.withdrawals import Result
-from ..._model.amounts import less, negated, positive, sum_amounts
+from ..._model.amounts import negated, sum_amounts
+from ..._model.lru import Lru
 from ..._model.settings import Settings
 from ..._policy.cache import PolicyCache
 from ..._policy.chain import Chain
@@ -54,6 +56,7 @@ class Fallback:
         self._slots = slots
         self._unmetered = UnmeteredUse()
         self._local = LocalBuckets(settings.local_fraction)
+        self._added_to_stored: Lru[tuple[str, BucketKey], Unpaid] = Lru()
 
     def admit(
         self,
@@ -76,11 +79,9 @@ class Fallback:
             holdings = self._slots.wanted(chain, request.demand) if chain.caps else ()
         if is_guess and any(claim.link.spec.denial(claim.amounts) for claim in claims):
             return None  # its own policy may give it access, or not
-        tallies: list[Tally] = [] if is_outage else [self._unmetered]
-        if self._mode == "local":
-            if not claims:
-                return None
-            tallies.append(self._local)
+        if self._mode == "local" and not claims:
+            return None
+        tallies = self._tallies(is_outage=is_outage)
         unpaid = [claim for claim in claims if claim not in results or not results[claim].receipts]
         now_ms = self._env.now_ms()
         if not is_outage and (
@@ -114,17 +115,27 @@ class Fallback:
         if self._mode == "block":
             return
         last_seen = account.last_seen(self._env.now_ms())
-        amounts, counted = positive(less(account.amounts, account.paid())), account.unpaid
-        if counted is None and (not amounts or self._breaker.is_outage(answers_before)):
+        counted = account.unpaid
+        if counted is None and (not account.owed() or self._breaker.is_outage(answers_before)):
             # What was paid has moved the time at which the table's bucket is full.
             self._unmetered.correct(last_seen, {}, last_seen.now_ms)
             return
         counted = counted or Unpaid({}, last_seen.now_ms, [self._unmetered])
-        for tally in counted.tallies:
-            tally.correct(
-                last_seen, sum_amounts([amounts, negated(counted.amounts)]), counted.since_ms
-            )
-        account.unpaid = counted._replace(amounts=amounts)
+        account.unpaid = _recount(counted, account.owed(), last_seen)
+
+    def count_added(self, incarnation: str, account: Account) -> None:
+        """As `count_unpaid`, for an unmetered account of a stored lease.
+
+        Its copies share one total. If that is forgotten, it is counted again and not refunded.
+        """
+        if self._mode == "block":
+            return
+        last_seen = account.last_seen(self._env.now_ms())
+        key = incarnation, last_seen.key
+        counted = self._added_to_stored.get(key)
+        if not (counted and counted.amounts):
+            counted = Unpaid({}, last_seen.now_ms, self._tallies(is_outage=False))
+        self._added_to_stored.put(key, _recount(counted, account.owed(), last_seen))
 
     # The table's tokens include those that this process handed out under overload, so metered
     # requests are held to that too: before their debits if the images are young, and after them.
@@ -152,6 +163,10 @@ class Fallback:
             ):
                 overdrawn[claim] = results[claim]._replace(failure=refusal)
         return overdrawn
+
+    def _tallies(self, *, is_outage: bool) -> list[Tally]:
+        tallies: list[Tally] = [] if is_outage else [self._unmetered]
+        return [*tallies, self._local] if self._mode == "local" else tallies
 
     def _last_known_chain(self, request: Request, is_outage: bool) -> Chain | None:
         """What was last known still refuses what it would have refused."""
@@ -181,3 +196,9 @@ class Fallback:
                 tally.correct(claim.last_seen(now_ms), negated(claim.enforced), now_ms)
         # Of two refusals by one bucket, the later one stands.
         return dict(sorted(refusals, key=lambda pair: pair[1].admits_at_ms))
+
+
+def _recount(counted: Unpaid, amounts: Amounts, last_seen: Reading) -> Unpaid:
+    for tally in counted.tallies:
+        tally.correct(last_seen, sum_amounts([amounts, negated(counted.amounts)]), counted.since_ms)
+    return counted._replace(amounts=amounts)

@@ -86,13 +86,9 @@ class _Adjusting:
         context = self._context
         for account in self._ledger.accounts:
             if not account.is_metered:
-                key = self._incarnation, account.link.spec.key
                 account.view = context.buckets.repository.view_of(account.link.spec)
                 account.amounts = account.link.amounts(self._ledger.demand)
-                account.unpaid = context.added_unmetered.get(key) or account.unpaid
-                context.fallback.count_unpaid(account, context.breaker.answers)
-                if account.unpaid:
-                    context.added_unmetered.put(key, account.unpaid)
+                context.fallback.count_added(self._incarnation, account)
 
     def _begin(self, edit: Edit) -> Flow[tuple[Record, list[Account]]]:
         """Record the new demand. Returns for each bucket an account of just the difference."""
