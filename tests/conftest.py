@@ -5,6 +5,7 @@ import pytest
 
 from shardgate._local import in_process
 from tests.support import referee
+from tests.support.thorough import keep_one_variant_of_each_case, thorough
 from tests.support.wire import Wire, moto_handle
 from tests.support.world import World
 
@@ -27,7 +28,7 @@ in_process.handle = referee.watched(in_process.handle)
 gc.set_threshold(20_000)  # the emulators make many short-lived objects
 
 BACKENDS = {"ministack": in_process.handle, "moto": moto_handle}
-_ON_MOTO_TOO = pytest.param("sync-moto", marks=pytest.mark.thorough)
+_ON_MOTO_TOO = thorough("sync-moto")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,6 +39,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder == "infra" else item.path.stem))
+    # Faults and the runtime meet each client's own code, so there every variant counts.
+    keep_one_variant_of_each_case(x for x in items if x.path.parent.name in ("behaviour", "cli"))
 
 
 @pytest.hookimpl(wrapper=True)

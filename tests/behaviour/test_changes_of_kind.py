@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 
 from shardgate import ConfigurationError, Limit, RateLimitExceeded
+from tests.support.thorough import thorough
 from tests.support.wire import error
 from tests.support.world import refusal, steer
 
@@ -47,7 +48,7 @@ def balance(box):
     return box.admin().status("e", "r").limits["n"].balance
 
 
-@pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.parametrize("shards", [thorough(1), 4])
 @pytest.mark.parametrize("spent", [1000, 1600, 2400])
 @pytest.mark.parametrize(("old", "is_soft", "new"), CHANGES)
 def test_what_was_used_stays_used(box, old, is_soft, new, spent, shards):

@@ -3,6 +3,7 @@
 import pytest
 
 from shardgate import ConfigurationError, Limit
+from tests.support.thorough import thorough
 from tests.support.world import refusal
 
 
@@ -22,7 +23,7 @@ def test_a_refund_over_many_slots_of_many_limits(shardgate_sandbox, count, lengt
     assert all(990 <= status.balance <= 1000 for status in limiter.peek("e", "r").statuses)
 
 
-@pytest.mark.parametrize("kind", ["rate", "quota"])
+@pytest.mark.parametrize("kind", [thorough("rate"), "quota"])
 def test_many_names_on_one_bucket_each_keep_their_balance(shardgate_sandbox, kind):
     box, limiter = shardgate_sandbox, shardgate_sandbox.limiter()
 

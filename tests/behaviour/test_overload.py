@@ -10,6 +10,7 @@ from shardgate._local import in_process
 from shardgate._model import lru
 from shardgate_core.replies import Outcome, Reply, error_reply
 from tests.support.crowd import Crowd
+from tests.support.thorough import thorough
 
 NEW_IDS_PER_SECOND = 1000 / 5 / 3  # three calls each, of 5 ms
 
@@ -40,7 +41,7 @@ def test_a_burst_gets_most_of_what_the_table_can_serve_within_the_timeout(box):
     assert not crowd.limiter.acquire("afterwards", "r", {"n": 1}).degraded
 
 
-@pytest.mark.parametrize("ms_per_call", [2, 5])
+@pytest.mark.parametrize("ms_per_call", [thorough(2), 5])
 def test_throughput_stays_at_its_peak_under_ten_times_the_load(box, ms_per_call):
     crowd, callers = warm_crowd(box, ms_per_call=ms_per_call), []
     per_second = NEW_IDS_PER_SECOND * 5 / ms_per_call
@@ -241,7 +242,7 @@ def test_of_a_metered_batch_only_the_excess_over_unmetered_use_is_refused(box):
     assert outcomes(callers) == {"metered": 50, "RateLimitExceeded": 30}
 
 
-@pytest.mark.parametrize("mode", ["allow", "local"])
+@pytest.mark.parametrize("mode", [thorough("allow"), "local"])  # "local" counts in both tallies
 @pytest.mark.parametrize("fresh_start", ["hour", "1h", "reset"])
 def test_releasing_a_lease_of_an_earlier_period_makes_no_room_in_this_one(box, mode, fresh_start):
     reset = "day" if fresh_start == "reset" else fresh_start

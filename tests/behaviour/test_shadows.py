@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from shardgate import Limit, RateLimitExceeded, RequestTooLarge
+from tests.support.thorough import thorough
 from tests.support.world import refusal
 
 ONE = {"n": 1}
@@ -39,7 +40,7 @@ def test_it_flags_exactly_what_the_hard_limit_refuses(world, shard_count):
     assert (w.balance("trial"), w.admin.usage("e")[0].consumed) == (0, {"n": 12})
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *map(thorough, range(2, 6))])
 def test_a_quota_and_its_hard_twin_agree_on_any_traffic(box, seed):
     rng, admin, events, leases = random.Random(seed), box.admin(), [], []
     admin.set_limits([trial(150)], "hard")

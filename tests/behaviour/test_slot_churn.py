@@ -9,6 +9,7 @@ import pytest
 from shardgate import Limit, RateLimiterUnavailable, RateLimitExceeded
 from shardgate.testing import Sandbox
 from tests.support.delays import THROTTLED, script, stores_lease, takes_slots
+from tests.support.thorough import thorough
 
 
 class Churn:
@@ -65,9 +66,7 @@ def churn(box, seed):
     return cap, jobs
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 300), marks=pytest.mark.thorough)], ids=str
-)
+@pytest.mark.parametrize("seeds", [range(12), thorough(range(12, 300))], ids=str)
 def test_one_process_never_has_more_holders_than_the_cap(seeds):
     unmetered_count = 0
     for seed in seeds:

@@ -3,12 +3,13 @@
 import pytest
 
 from shardgate import Limit
+from tests.support.thorough import thorough
 
 ONE = {"n": 1}
 DAY_SECONDS = 86_400
 
 
-@pytest.mark.parametrize("shard_count", [1, 4])
+@pytest.mark.parametrize("shard_count", [thorough(1), 4])
 @pytest.mark.parametrize(
     "limit", [Limit.per_minute("n", 60), Limit.quota("n", 60, reset="* * * * *")], ids=str
 )

@@ -8,6 +8,7 @@ import pytest
 from shardgate import Limit, RateLimitExceeded
 from shardgate._local.stream import StreamReader
 from shardgate_core.keys import BucketKey
+from tests.support.thorough import thorough
 from tests.support.world import START, Clock, steer, wait_until
 
 ALLOWANCE = 400
@@ -43,7 +44,7 @@ def test_ssm_names_what_the_outputs_do(deployments):
         }
 
 
-@pytest.mark.parametrize("stack", ["aggregator", "no aggregator"])
+@pytest.mark.parametrize("stack", ["aggregator", thorough("no aggregator")])
 def test_a_hot_entity_shards_and_gets_exactly_its_allowance(deployments, stack):
     deployed = deployments[stack]
     admin, frozen = deployed.admin(), time.time()

@@ -3,8 +3,11 @@
 import itertools
 import json
 
+import pytest
+
 from shardgate import Limit
 from shardgate._local import in_process
+from tests.support.thorough import thorough
 from tests.support.wire import error
 from tests.support.world import in_threads
 
@@ -62,8 +65,9 @@ def test_a_cancelled_transaction_is_tried_again(single):
     assert len(single.admin.get_limits()) == len(single.admin.audit()) == 1
 
 
-def test_contention_is_not_a_refusal(single):
-    w, keys = single, [f"key-{number}" for number in range(400)]
+@pytest.mark.parametrize("count", [100, thorough(400)])
+def test_contention_is_not_a_refusal(single, count):
+    w, keys = single, [f"key-{number}" for number in range(count)]
     w.admin.set_limits([Limit.per_day("n", 1000)])
     w.admin.create_entity("org")
     for key in keys:
@@ -72,8 +76,8 @@ def test_contention_is_not_a_refusal(single):
     conflict = error("TransactionConflictException")
     w.wire.on(lambda call: call.is_write and next(turns) % 4 == 0, conflict, times=None)
     callers = list(zip(keys, itertools.cycle(limiters)))
-    assert sum(in_threads(lambda c: w.admitted(1, ONE, c[0], limiter=c[1]), callers)) == 400
-    assert w.balance("n", "org") == 600
+    assert sum(in_threads(lambda c: w.admitted(1, ONE, c[0], limiter=c[1]), callers)) == count
+    assert w.balance("n", "org") == 1000 - count
 
 
 def test_eight_clients_at_twice_the_limit_use_the_allowance(single):

@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +16,7 @@ from shardgate_core.keys import BucketKey
 from shardgate_core.state import HOUR_MS
 from shardgate_core.units import TOKEN
 from tests.properties.strategies import START_MS, seeded
+from tests.support.thorough import thorough
 
 KEY = BucketKey("default", "e", "r")
 amounts = st.sampled_from([20, 100, 150, 1000])
@@ -54,9 +56,13 @@ def readings(draw):
     return Reading(KEY, draw(st.just(old) | sizings(2)), states, now_ms)
 
 
-@settings(seeded, max_examples=150)
-@given(readings(), st.dictionaries(st.sampled_from("ab"), st.integers(0, 120 * TOKEN), min_size=1))
-def test_the_answer_is_that_of_looking_at_every_stretch(reading, wanted):
+@pytest.mark.parametrize("examples", [50, thorough(150)])
+def test_the_answer_is_that_of_looking_at_every_stretch(examples):
+    wanted = st.dictionaries(st.sampled_from("ab"), st.integers(0, 120 * TOKEN), min_size=1)
+    settings(seeded, max_examples=examples)(given(readings(), wanted)(compare_answers))()
+
+
+def compare_answers(reading, wanted):
     with (
         patch.object(Outlook, "rules_out", return_value=False),
         patch("shardgate._bucket.reading._next_needed_reset_ms", return_value=0),

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from shardgate import AsyncRateLimiter, Limit, RateLimiter, ShardgateError
+from tests.support.thorough import thorough
 from tests.support.world import in_threads
 
 ONE = {"n": 1}
@@ -81,7 +82,7 @@ def test_a_burst_of_new_ids_is_served_as_far_as_it_can_be(slow, caplog, kind, co
     assert "unavailable" not in caplog.text  # the breaker stayed closed
 
 
-@pytest.mark.parametrize("mode", ["allow", "local"])
+@pytest.mark.parametrize("mode", ["allow", thorough("local")])
 @pytest.mark.parametrize(("kind", "count"), [("asyncio", 1500), ("threads", 500)])
 def test_a_tenant_cannot_cause_its_own_outage(slow, mode, kind, count):
     slow.admin.set_limits([Limit.quota("n", 3, reset="day")], "e", "*")

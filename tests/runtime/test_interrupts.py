@@ -13,6 +13,7 @@ import pytest
 
 import shardgate
 from shardgate import AsyncRateLimiter, Limit, RateLimiter
+from tests.support.thorough import thorough
 from tests.support.world import wait_until
 
 ONE = {"n": 1}
@@ -49,8 +50,15 @@ def interrupt_often(where, now, error, is_cold):
     return len(raised), caught, leases
 
 
-@pytest.mark.parametrize("is_cold", [False, True], ids=["warm", "first call"])
-@pytest.mark.parametrize("error", ["KeyboardInterrupt", "TimeLimit"])
+@pytest.mark.parametrize(
+    ("error", "is_cold"),
+    [
+        ("KeyboardInterrupt", True),
+        ("TimeLimit", False),
+        thorough("KeyboardInterrupt", False),
+        thorough("TimeLimit", True),
+    ],
+)
 def test_an_interrupt_reaches_the_caller_and_later_calls_work(w, program, error, is_cold):
     raised, caught, leases = program(interrupt_often, error=error, is_cold=is_cold)
     assert raised == caught == 150

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from shardgate import Limit, RateLimiter, RateLimiterUnavailable
+from tests.support.thorough import thorough
 from tests.support.wire import error
 from tests.support.world import wait_until
 
@@ -35,7 +36,7 @@ def drop_streams(where, now, threshold):
         gc.collect()
 
 
-@pytest.mark.parametrize("threshold", [5, 100])
+@pytest.mark.parametrize("threshold", [5, thorough(100)])
 def test_every_dropped_stream_is_settled(w, program, threshold):
     program(drop_streams, threshold=threshold)
     assert w.balance("n") == 600

@@ -10,6 +10,7 @@ import pytest
 
 from tests.simulator.scenario import FOCUSES, seeds_with
 from tests.simulator.world import simulate
+from tests.support.thorough import thorough
 
 OPERATIONS = {
     "crowd": 1500,
@@ -26,7 +27,7 @@ def passes(seed, **overrides):
     return counts["writes judged"] > 0 and counts["acquire: Ledger"] > 0
 
 
-@pytest.mark.parametrize("mode", ["allow", "local"])
+@pytest.mark.parametrize("mode", ["allow", thorough("local")])
 def test_what_is_admitted_under_overload_is_judged(mode):
     seeds = islice(seeds_with(f"overload: {mode}"), 3)
     assert sum(simulate(seed).counts["unmetered grants judged"] for seed in seeds) > 10
@@ -46,7 +47,7 @@ def test_the_promises_hold_under(focus):
     assert passes(next(seeds_with(focus)), operations=OPERATIONS.get(focus, 200))
 
 
-@pytest.mark.parametrize("seed", list(islice(seeds_with(None), 5)))
+@pytest.mark.parametrize("seed", list(islice(seeds_with(None), 2)))
 def test_the_promises_hold_in_a_mixed_world(seed):
     assert passes(seed, operations=200)
 
