@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: .venv/dev.stamp
+soak: install
 	$(PYTEST) -m thorough
 	$(BIN)/python -m tests.runtime.stress $(STRESS_ARGS)
 	$(BIN)/python -m tests.simulator soak $(ARGS)
