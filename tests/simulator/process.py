@@ -19,7 +19,8 @@ class Process:
         self.rng = random.Random(world.rng.getrandbits(64))
         self.crashed = False
         self.troubled_ms = -math.inf  # until when a fault last touched it
-        self.paused_ms = self.thawed_ms = -math.inf
+        self.thawed_ms = -math.inf
+        self.freezes_ms = []  # the start and end of each
         self.answered_ms = -math.inf  # when DynamoDB last answered it
         self.busy_ms = -math.inf  # when it last had all the calls in flight that it may
         self._most_calls, self._deadlines = most_calls, {}
@@ -60,8 +61,8 @@ class Process:
         """As a frozen Lambda or a long garbage collection: its calls in flight still land."""
         if self._missed is None:
             self._missed = []
-            self.paused_ms = self._timeline.now_ms
-            self.thawed_ms = self.paused_ms + seconds * 1000
+            self.thawed_ms = self._timeline.now_ms + seconds * 1000
+            self.freezes_ms.append((self._timeline.now_ms, self.thawed_ms))
             self.note_trouble(self.thawed_ms)
             self._timeline.after(seconds, self._thaw)
 

@@ -314,9 +314,10 @@ class CallChecks:
         """When a reply that the process took in at `at_ms` may have left the table."""
         if process.troubled_ms < at_ms - process.timeout_ms:
             return at_ms - 3 * self._scenario.latency_ms
-        if process.thawed_ms >= at_ms - process.timeout_ms:
-            at_ms = min(at_ms, process.paused_ms)
-        return at_ms - process.timeout_ms
+        frozen_ms = [
+            start for start, end in process.freezes_ms if end >= at_ms - process.timeout_ms
+        ]
+        return min([at_ms, *frozen_ms]) - process.timeout_ms
 
     def _reached(self, claim):
         """The buckets that any call may read or write. An adjustment keeps to its lease's."""
