@@ -8,7 +8,7 @@ import pytest
 
 from shardgate import Limit, RateLimiterUnavailable, RateLimitExceeded
 from shardgate_core.replies import Outcome, Reply
-from tests.support.delays import THROTTLED, renews_slots, script, takes_slots
+from tests.support.delays import THROTTLED, debits, renews_slots, script, takes_slots
 from tests.support.world import refusal
 
 SLOT = {"streams": 1}
@@ -33,10 +33,6 @@ def throttle(box, *seconds_by_kind):
 
 def takes_other(call):
     return takes_slots(call) and "other" in str(call.params["Key"])
-
-
-def debits(call):
-    return call.operation in ("PutItem", "UpdateItem") and "/BUCKET#" in str(call.params)
 
 
 def overtake(box, limiter, consume, after_seconds, rival):

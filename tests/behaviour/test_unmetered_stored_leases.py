@@ -5,16 +5,8 @@ import pytest
 from shardgate import Limit
 from shardgate._model import lru
 from shardgate_core.replies import Outcome, Reply
-from tests.support.delays import THROTTLED, script
+from tests.support.delays import THROTTLED, answer_debits, script
 from tests.support.world import refusal
-
-
-def answer_debits(box, reply):
-    script(
-        box,
-        answer=lambda call: call.operation == "UpdateItem" and reply,
-        reply_seconds=lambda call: 0.005,
-    )
 
 
 def throttled_limiter(box, **settings):

@@ -21,6 +21,18 @@ def script(box, *, answer=lambda call: None, reply_seconds=lambda call: 0):
     box._backend.send = send
 
 
+def answer_debits(box, reply):
+    script(
+        box,
+        answer=lambda call: call.operation == "UpdateItem" and reply,
+        reply_seconds=lambda call: 0.005,
+    )
+
+
+def debits(call):
+    return call.operation in ("PutItem", "UpdateItem") and "/BUCKET#" in str(call.params)
+
+
 def takes_slots(call):
     return "ADD held" in call.params.get("UpdateExpression", "")
 

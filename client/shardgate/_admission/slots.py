@@ -69,6 +69,7 @@ class Slots:
         enforced = [each for each in holdings if not each.limit.shadow]
         results: list[Exception | None] = []
         while True:
+            yield from self._give_up_at_once(list(filter(self._is_displaced, enforced)))
             for lost in [each for each in enforced if not each.is_open]:
                 lost.refuse_as_full()
             _raise_any_failure(results, holdings)
@@ -80,15 +81,10 @@ class Slots:
             results = yield from attempt_all([self._renewal.renew(table, [x]) for x in overdue])
 
     def give_up_lapsed(self, holdings: Sequence[Holding]) -> Flow[None]:
-        """Before `on_unavailable` decides, as another request may have these by now.
-
-        They are freed in the background, in case a renewal landed unanswered.
-        """
+        """Before `on_unavailable` decides, as another request may have these by now."""
         now_ms = self._env.now_ms()
-        lapsed = [each for each in holdings if each.is_open and each.until_ms <= now_ms]
-        for holding in lapsed:
-            self.lanes.note_lapse(holding)
-        yield from self.give_up(lapsed, deadline=self._env.monotonic())
+        lapsed = [each for each in holdings if each.until_ms <= now_ms or self._is_displaced(each)]
+        yield from self._give_up_at_once(lapsed)
 
     def take_unmetered(self, holdings: Sequence[Holding], *, is_outage: bool) -> list[Holding]:
         """On any thread, for `on_unavailable`. Returns what the request then holds.
@@ -131,6 +127,16 @@ class Slots:
     def give_up(self, holdings: Sequence[Holding], deadline: float) -> Flow[None]:
         with suppress(ShardgateError):
             yield from self.free(holdings, deadline)
+
+    def _give_up_at_once(self, holdings: Sequence[Holding]) -> Flow[None]:
+        """They are freed in the background, as a renewal may have landed."""
+        if holdings:
+            yield from self.give_up(holdings, deadline=self._env.monotonic())
+
+    def _is_displaced(self, holding: Holding) -> bool:
+        """Whether `on_unavailable` may have granted its room while it had lapsed."""
+        granted = self._unmetered.in_use(holding.key) if holding.was_revived else 0
+        return granted > 0 and granted + self.lanes.last_in_use(holding.key) > holding.cap
 
     def _grant(self, unanswered: Holding, is_outage: bool) -> Holding:
         """A copy, since a shared write may yet open or close the one that it was asked to take."""

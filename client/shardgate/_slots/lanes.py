@@ -1,7 +1,7 @@
 """Taking and freeing slots. What arrives while an item's write is in flight shares the next."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class _Lane:
 class _Seen(NamedTuple):
     in_use: int
     at: float  # on the monotonic clock
-    live_at_ms: int  # it leaves out the holders that had lapsed by then
+    own_ids: frozenset[str]  # of this process's holders that `in_use` counts
 
 
 class Lanes:
@@ -55,20 +55,27 @@ class Lanes:
         seen = self._last_seen.peek(key)
         return seen.in_use if seen else 0
 
-    def note(self, key: SlotKey, holders: Holders, *, asked_at: float = math.inf) -> int:
+    def note(
+        self,
+        key: SlotKey,
+        holders: Holders,
+        own_ids: Collection[str] = (),
+        *,
+        asked_at: float = math.inf,
+    ) -> int:
         """A call from outside the lane says when it began, as a take may have overtaken it."""
-        in_use, seen = self._count_live(holders), self._last_seen.peek(key)
-        if seen and seen.at >= asked_at and seen.in_use >= in_use:
-            return seen.in_use
-        self._last_seen.put(key, _Seen(in_use, self._env.monotonic(), self._env.now_ms()))
-        return in_use
-
-    def note_lapse(self, holding: Holding) -> None:
-        """Once for a holding of this process's own, which the latest reply may have counted."""
-        seen = self._last_seen.peek(holding.key)
-        if seen and seen.live_at_ms < holding.until_ms:
-            in_use = max(0, seen.in_use - holding.slots)
-            self._last_seen.put(holding.key, seen._replace(in_use=in_use))
+        now_ms = self._env.now_ms()
+        last = self._last_seen.peek(key) or _Seen(0, -math.inf, frozenset())
+        own = (i for i in (*last.own_ids, *own_ids) if i in holders)
+        seen = _Seen(
+            items.count(holders, live_at_ms=now_ms),
+            self._env.monotonic(),
+            frozenset(i for i in own if holders[i].until_ms > now_ms),
+        )
+        if last.at >= asked_at:  # either may be the later, so only what both count may come off
+            larger = last if last.in_use >= seen.in_use else seen
+            seen = larger._replace(own_ids=last.own_ids & seen.own_ids)
+        return self._last_seen.put(key, seen).in_use
 
     def take(self, holding: Holding, cap: int, deadline: float) -> Flow[int]:
         """Afterwards the holding is open, or refused.
@@ -82,10 +89,19 @@ class Lanes:
 
     def free(self, holding: Holding, deadline: float) -> Flow[None]:
         """It has a `timeout` of its own, however long its caller waits."""
+        lane = yield from self._lane_of(holding.key)
+        yield from self._await(self._queue_free(lane, holding), deadline)
+
+    def _queue_free(self, lane: _Lane, holding: Holding) -> _Job:
+        """Its slots are room for `on_unavailable` at once, as the write may never be answered."""
         holding.is_open = False
+        seen = self._last_seen.peek(holding.key)
+        if seen and holding.holder_id in seen.own_ids:
+            rest = _Seen(seen.in_use - holding.slots, seen.at, seen.own_ids - {holding.holder_id})
+            self._last_seen.put(holding.key, rest)
         job = _Job(holding, self._env.monotonic() + self._budget_seconds)
-        (yield from self._lane_of(holding.key)).frees.append(job)
-        yield from self._await(job, deadline)
+        lane.frees.append(job)
+        return job
 
     def _await(self, job: _Job, deadline: float) -> Flow[None]:
         if not (yield Wait(job.done, deadline)):
@@ -121,8 +137,7 @@ class Lanes:
             if table.calls and (job.is_abandoned or job.done.value) and not job.holding.is_refused
         ]
         for holding in unwanted:
-            holding.is_open = False
-            lane.frees.append(_Job(holding, self._env.monotonic() + self._budget_seconds))
+            self._queue_free(lane, holding)
 
     def _table_for(self, jobs: list[_Job]) -> Table:
         return Table(self._env, max(job.deadline for job in jobs))
@@ -174,20 +189,18 @@ class Lanes:
         self, table: Table, key: SlotKey, jobs: list[_Job], holders: Holders | None
     ) -> list[_Job]:
         """The item, and not a write's reply, says who holds: a reply may have been lost."""
-        in_use = 0 if holders is None else self.note(key, holders)
+        own_ids = [job.holding.holder_id for job in jobs]
+        in_use = 0 if holders is None else self.note(key, holders, own_ids)
         waiting = [job for job in jobs if not (job.done.is_set or job.is_abandoned)]
         others = dict(holders or {})
         landed = {job: own for job in waiting if (own := others.pop(job.holding.holder_id, None))}
-        so_far = self._count_live(others)
+        so_far = items.count(others, live_at_ms=self._env.now_ms())
         for job, holder in landed.items():
             job.in_use_with_it = so_far = so_far + job.holding.slots
             job.holding.is_open, job.holding.seen_in_use = True, in_use
             job.holding.calls, job.holding.until_ms = table.calls, holder.until_ms
             job.done.set(None)
         return [job for job in waiting if not job.done.is_set]
-
-    def _count_live(self, holders: Holders) -> int:
-        return items.count(holders, live_at_ms=self._env.now_ms())
 
 
 def _next_of(jobs: list[_Job]) -> list[_Job]:

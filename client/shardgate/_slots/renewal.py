@@ -75,11 +75,12 @@ class Renewal:
             holder_ids = sorted({each.holder_id for each in some})
             asked_at = self._env.monotonic()
             holders = yield from items.renew(table, key, holder_ids, until_ms)
-            in_use = self._lanes.note(key, holders, asked_at=asked_at)
+            in_use = self._lanes.note(key, holders, holder_ids, asked_at=asked_at)
             for each in some:
                 each.seen_in_use = in_use
                 each.is_open &= each.holder_id in holders
                 if each.is_open:
+                    each.was_revived |= each.until_ms <= self._env.now_ms()
                     each.until_ms = max(each.until_ms, holders[each.holder_id].until_ms)
             due = [each for each in some if each.is_open and each.until_ms < until_ms]
             holdings = [*due, *rest]
