@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from shardgate_core.effects import Signal
-from shardgate_core.state import CREDITS, Amounts
+from shardgate_core.state import CREDITS, Amounts, Sizing
 from shardgate_core.table import Environment
 
 from .._bucket.cache import View
@@ -22,6 +22,17 @@ from .._slots.holding import Holding
 from .tokens import TokenClaim
 
 
+class Taken(NamedTuple):
+    """When tokens were first counted, and under which policy."""
+
+    at_ms: int
+    sizing: Sizing
+
+    @classmethod
+    def as_of(cls, last_seen: Reading) -> "Taken":
+        return cls(last_seen.now_ms, last_seen.sizing)
+
+
 class Tally(Protocol):
     """A count, kept in this process alone, of tokens that the table does not know were taken."""
 
@@ -31,15 +42,15 @@ class Tally(Protocol):
     def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
         """Count `amounts` against a bucket, or say why they do not fit."""
 
-    def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
-        """Add to what was counted at `taken_ms`, whether that fits or not, or take from it."""
+    def correct(self, last_seen: Reading, amounts: Amounts, taken: Taken) -> None:
+        """Add to what was `taken`, whether that fits or not, or take from it."""
 
 
 class Unpaid(NamedTuple):
     """What an account holds and the table does not, and where that is counted."""
 
     amounts: Amounts
-    since_ms: int
+    taken: Taken
     tallies: Sequence[Tally]
 
 
@@ -74,9 +85,6 @@ class Account:
         found = self.reading.statuses(self.link.amounts(demand)) if self.reading else []
         spared = [name.removeprefix(CREDITS) for name in self.spared]
         return [replace(x, exceeded=True) if x.name in spared else x for x in found]
-
-    def last_seen(self, now_ms: int) -> Reading:
-        return self.view.reading(self.link.spec, now_ms)
 
 
 class Stored(NamedTuple):

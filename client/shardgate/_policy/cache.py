@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardgate_core.effects import Flow, Signal, Wait
-from shardgate_core.errors import RateLimiterUnavailable
+from shardgate_core.errors import ConfigurationError, RateLimiterUnavailable
 from shardgate_core.table import Table
 
 from .._model.lru import Lru
@@ -77,6 +77,20 @@ class PolicyCache:
                     return None
                 documents[subject] = read.document if read else Document(subject)
         return Chain(self.namespace, chain_key, documents)
+
+    def last_known_spec(self, spec: BucketSpec) -> BucketSpec:
+        """`spec` as it has been read since, unless a part of that is unknown."""
+        documents: dict[Subject, Document] = {}
+        while subjects := subjects_to_read(spec.key, documents):
+            for subject in subjects:
+                read = self.reads.peek(subject)
+                if read is None:
+                    return spec
+                documents[subject] = read.document
+        try:
+            return spec_for(spec.key, documents, spec.policy.inline)
+        except ConfigurationError:  # its `limits=` no longer fit beside the stored ones
+            return spec
 
 
 class PolicyLoader:

@@ -17,13 +17,13 @@ from shardgate_core.table import Environment
 from ..._bucket.buckets import Buckets
 from ..._bucket.reading import Reading, Refusal
 from ..._bucket.withdrawals import Result
-from ..._model.amounts import negated, sum_amounts
+from ..._model.amounts import less, negated, positive, sum_amounts
 from ..._model.lru import Lru
 from ..._model.settings import Settings
 from ..._policy.cache import PolicyCache
 from ..._policy.chain import Chain
 from ..._slots.holding import Holding
-from ..ledger import Account, Ledger, Tally, Unpaid, open_ledger
+from ..ledger import Account, Ledger, Taken, Tally, Unpaid, open_ledger
 from ..refusal import refused
 from ..request import Request
 from ..slots import Slots
@@ -107,21 +107,28 @@ class Fallback:
         ledger = open_ledger(self._env, None, request.demand, claims, results, holdings)
         for account in ledger.accounts:
             if not account.receipts:
-                account.is_metered, account.unpaid = False, Unpaid(account.amounts, now_ms, tallies)
+                taken = Taken(now_ms, account.link.spec.policy.sizing)
+                account.is_metered, account.unpaid = False, Unpaid(account.amounts, taken, tallies)
         return ledger
 
     def count_unpaid(self, account: Account, answers_before: int) -> None:
         """After an adjustment: keep count here of what a lease holds and the table does not."""
         if self._mode == "block":
             return
-        last_seen = account.last_seen(self._env.now_ms())
-        counted = account.unpaid
-        if counted is None and (not account.owed() or self._breaker.is_outage(answers_before)):
-            # What was paid has moved the time at which the table's bucket is full.
-            self._unmetered.correct(last_seen, {}, last_seen.now_ms)
+        owed, counted = account.owed(), account.unpaid
+        if not (owed or counted or self._unmetered.bears_on(account.link.spec.key)):
             return
-        counted = counted or Unpaid({}, last_seen.now_ms, [self._unmetered])
-        account.unpaid = _recount(counted, account.owed(), last_seen)
+        last_seen, is_outage = self._last_seen(account), self._breaker.is_outage(answers_before)
+        now = Taken.as_of(last_seen)
+        if counted is None and (is_outage or not owed):
+            # What was paid has moved the time at which the table's bucket is full.
+            self._unmetered.correct(last_seen, {}, now)
+            return
+        counted = counted or Unpaid({}, now, [self._unmetered])
+        if not is_outage and self._unmetered not in counted.tallies:
+            # The outage that admitted it is over. What it adds now counts, and is not refunded.
+            self._unmetered.correct(last_seen, positive(less(owed, counted.amounts)), now)
+        account.unpaid = _recount(counted, owed, last_seen)
 
     def count_added(self, incarnation: str, account: Account) -> None:
         """As `count_unpaid`, for an unmetered account of a stored lease.
@@ -130,11 +137,11 @@ class Fallback:
         """
         if self._mode == "block":
             return
-        last_seen = account.last_seen(self._env.now_ms())
+        last_seen = self._last_seen(account)
         key = incarnation, last_seen.key
         counted = self._added_to_stored.get(key)
         if not (counted and counted.amounts):
-            counted = Unpaid({}, last_seen.now_ms, self._tallies(is_outage=False))
+            counted = Unpaid({}, Taken.as_of(last_seen), self._tallies(is_outage=False))
         self._added_to_stored.put(key, _recount(counted, account.owed(), last_seen))
 
     # The table's tokens include those that this process handed out under overload, so metered
@@ -163,6 +170,11 @@ class Fallback:
             ):
                 overdrawn[claim] = results[claim]._replace(failure=refusal)
         return overdrawn
+
+    def _last_seen(self, account: Account) -> Reading:
+        """Not under the lease's own policy: an old one would refill the tallies at its rates."""
+        spec = self._policies.last_known_spec(account.link.spec)
+        return account.view.reading(spec, self._env.now_ms())
 
     def _tallies(self, *, is_outage: bool) -> list[Tally]:
         tallies: list[Tally] = [] if is_outage else [self._unmetered]
@@ -193,12 +205,13 @@ class Fallback:
                 taken.append((claim, tally))
         if refusals:
             for claim, tally in taken:
-                tally.correct(claim.last_seen(now_ms), negated(claim.enforced), now_ms)
+                last_seen = claim.last_seen(now_ms)
+                tally.correct(last_seen, negated(claim.enforced), Taken.as_of(last_seen))
         # Of two refusals by one bucket, the later one stands.
         return dict(sorted(refusals, key=lambda pair: pair[1].admits_at_ms))
 
 
 def _recount(counted: Unpaid, amounts: Amounts, last_seen: Reading) -> Unpaid:
     for tally in counted.tallies:
-        tally.correct(last_seen, sum_amounts([amounts, negated(counted.amounts)]), counted.since_ms)
+        tally.correct(last_seen, sum_amounts([amounts, negated(counted.amounts)]), counted.taken)
     return counted._replace(amounts=amounts)

@@ -1,0 +1,131 @@
+"""A lease that `on_unavailable` admitted is adjusted when its policy or the outage has passed."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from shardgate import ConfigurationError, Limit, RateLimitExceeded
+from shardgate_core.replies import Outcome, Reply
+from tests.support.delays import THROTTLED, answer_debits, script
+
+
+@pytest.fixture
+def box(shardgate_sandbox):
+    shardgate_sandbox.admin().set_limits([Limit.quota("n", 100, reset="month")])
+    return shardgate_sandbox
+
+
+@pytest.fixture(params=["no id", "stored", "found"])
+def shed_lease(request, box):
+    def admit(limiter, amount):
+        limiter.acquire("e", "r", {"n": 1})
+        answer_debits(box, THROTTLED)
+        options = {} if request.param == "no id" else {"lease_id": "job", "wait": 5}
+        first = limiter.acquire("e", "r", {"n": amount}, **options)
+        assert first.degraded
+        script(box)
+        return limiter.lease("e", "job") if request.param == "found" else first
+
+    return admit
+
+
+def learn_of_changes(box, limiter):
+    script(box)
+    box.advance(61)
+    assert not limiter.acquire("e", "r", {"n": 1}).degraded
+
+
+@contextmanager
+def outage(box):
+    box.advance(5)
+    with box.outage():
+        script(box, reply_seconds=lambda call: 0.005)
+        yield
+    box.advance(5)
+
+
+def drain(limiter, step):
+    for admitted in range(0, 200, step):
+        try:
+            assert limiter.acquire("e", "r", {"n": step}).degraded
+        except RateLimitExceeded:
+            return admitted
+    return None
+
+
+def test_it_does_not_bring_back_a_higher_rate(box, shed_lease):
+    box.admin().set_limits([Limit.per_minute("n", 6000)])
+    limiter = box.limiter(on_unavailable="local", local_fraction=0.5)
+    lease = shed_lease(limiter, 5)
+    box.admin().set_limits([Limit.per_day("n", 100)])
+    learn_of_changes(box, limiter)
+    with outage(box):
+        assert drain(limiter, 5) == 50
+    lease.adjust({"n": 1})
+    with outage(box):
+        assert drain(limiter, 5) == 0
+
+
+@pytest.mark.parametrize("limit", [None, "n"])
+def test_what_it_added_before_a_reset_is_not_refunded_after_it(box, shed_lease, limit):
+    limiter = box.limiter(on_unavailable="local", local_fraction=0.5)
+    lease = shed_lease(limiter, 5)
+    lease.settle({"n": 45})
+    box.admin().reset("e", "r", limit=limit)
+    learn_of_changes(box, limiter)
+    with outage(box):
+        assert drain(limiter, 5) == 50
+    (limiter.lease("e", "job") if lease._ledger.stored else lease).settle({"n": 5})
+    with outage(box):
+        assert drain(limiter, 5) == 0
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_what_it_adds_after_a_reset_counts(box, shed_lease, mode):
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    lease = shed_lease(limiter, 5)
+    box.admin().reset("e", "r")
+    learn_of_changes(box, limiter)
+    lease.settle({"n": 65})
+    answer_debits(box, THROTTLED)
+    assert drain(limiter, 13) == 39
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_what_it_adds_after_its_outage_counts_under_overload(box, mode):
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    limiter.acquire("e", "r", {"n": 1})
+    answer_debits(box, Reply(Outcome.UNREACHABLE, {}, "down"))
+    lease = limiter.acquire("e", "r", {"n": 10})
+    learn_of_changes(box, limiter)
+    lease.settle({"n": 90})
+    lease.settle({"n": 90})
+    answer_debits(box, THROTTLED)
+    assert drain(limiter, 1) == {"allow": 18, "local": 9}[mode]
+
+
+def test_adding_nothing_gives_a_later_outage_no_fresh_start(box):
+    answer_debits(box, THROTTLED)
+    box.limiter(on_unavailable="allow").acquire("e", "r", {"n": 10}, lease_id="job", wait=5)
+    script(box)
+    worker = box.limiter(on_unavailable="local", local_fraction=0.5)
+    worker.lease("e", "job").settle({"n": 10})
+    worker.acquire("e", "r", {"n": 100})
+    with outage(box):
+        assert drain(worker, 5) == 0
+
+
+def test_it_is_counted_though_its_own_limits_no_longer_fit_beside_the_stored_ones(box):
+    limiter, own = box.limiter(on_unavailable="allow"), [Limit.per_day("own", 9)]
+    limiter.acquire("e", "r", {"n": 1}, limits=own)
+    answer_debits(box, THROTTLED)
+    lease = limiter.acquire("e", "r", {"n": 5}, limits=own)
+    script(box)
+    others = [Limit.per_day(f"other-{number}", 9) for number in range(15)]
+    box.admin().set_limits([Limit.quota("n", 100, reset="month"), *others])
+    learn_of_changes(box, limiter)
+    with pytest.raises(ConfigurationError, match="at most 16"):
+        limiter.acquire("e", "r", {"n": 1}, limits=own)
+    lease.settle({"n": 90})
+    answer_debits(box, THROTTLED)
+    assert drain(limiter, 1) == 8
