@@ -47,7 +47,10 @@ def test_the_promises_hold_under(focus):
     assert passes(next(seeds_with(focus)), operations=OPERATIONS.get(focus, 200))
 
 
-@pytest.mark.parametrize("seed", list(islice(seeds_with(None), 2)))
+MIXED_SEEDS = list(islice(seeds_with(None), 5))
+
+
+@pytest.mark.parametrize("seed", [*MIXED_SEEDS[:2], *map(thorough, MIXED_SEEDS[2:])])
 def test_the_promises_hold_in_a_mixed_world(seed):
     assert passes(seed, operations=200)
 
