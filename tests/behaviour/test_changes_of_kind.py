@@ -205,3 +205,18 @@ def test_a_debt_that_is_pooled_after_its_period_begins_the_next(closed_in_debt):
     assert refusal(w.new_limiter(), {"n": 1}).retry_after_seconds == DAY
     w.clock.advance(DAY)
     assert w.admitted(1, {"n": 1600}, limiter=w.new_limiter()) == 1
+
+
+def test_a_shard_that_changes_before_shard_0_shares_its_period(box, monkeypatch):
+    """With a period of its own, it would pay none of the others' debt."""
+    begin(box, KINDS["rate"](), 4)
+    box.admin().set_limits([KINDS["first-use quota"](soft=True)])
+    for shard, amount in [(2, 1), (0, 400), (1, 400), (3, 400)]:
+        steer(monkeypatch, shard)
+        box.limiter().acquire("e", "r", {"n": amount})
+        box.advance(1)
+    box.admin().set_limits([Limit.quota("n", 1300, reset="24h")])
+    steer(monkeypatch, 2)
+    box.limiter().acquire("e", "r", {"n": 90})
+    steer(monkeypatch, 2)
+    assert refusal(box.limiter(), {"n": 90}).retry_after_seconds == DAY - 4

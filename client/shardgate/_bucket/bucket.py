@@ -250,8 +250,9 @@ class Bucket:
             if self.spec.policy.sizing.stamp != after.stamp:  # another flow may have caught up
                 return None
             current = self.advance(root, now_ms)
-            if not current.unopened_quotas:
-                return {rule.name: rule.until_ms for rule in current.rules}
+            # A rate that turns into a quota begins a period too, which counts only once stored.
+            if not current.unopened_quotas and _first_use_ends(current) == _first_use_ends(root):
+                return _first_use_ends(current)
             opened = transitions.open_quotas(current, from_now(current))
             root = (yield from self.store(root, opened)).state
         return from_now(after)
@@ -261,6 +262,10 @@ class Bucket:
         if written.state is not None:
             self.note(written.state)
         return written
+
+
+def _first_use_ends(state: BucketState) -> dict[str, int]:
+    return {rule.name: rule.until_ms for rule in state.rules if rule.is_quota and rule.period_ms}
 
 
 def _is_period_of(stored: Rule, expected: Rule, debited_ms: int) -> bool:
