@@ -133,3 +133,44 @@ def test_one_that_is_renewed_after_its_room_was_granted_admits_nobody(box, setti
         assert admin.status("org", "r").limits["streams"].balance == 1
 
     asyncio.run(race())
+
+
+def test_a_take_that_overtakes_a_renewal_is_known_as_its_own(box, settings):
+    box.admin().set_limits(
+        [Limit.concurrent("streams", 2, hold_seconds=6), Limit.quota("n", 9, reset="month")]
+    )
+    began = box.clock()
+
+    def answer(call):
+        return (debits(call) or (renews_slots(call) and box.clock() - began > 2.5)) and THROTTLED
+
+    script(box, answer=answer, reply_seconds=lambda call: 0.1 if renews_slots(call) else 0.002)
+    limiter = box.limiter(timeout=7, **settings)
+    with limiter.acquire("e", "r", SLOT):
+        box.advance(began + 2.05 - box.clock())
+        assert limiter.acquire("e", "r", WITH_TOKENS).degraded
+
+
+def test_a_read_that_a_renewal_overtook_does_not_hide_its_holder(box, settings):
+    began = box.clock()
+
+    def answer(call):
+        seconds = box.clock() - began
+        is_late_write = call.operation == "UpdateItem" and seconds > 1
+        return (not 4.86 < seconds < 5 if renews_slots(call) else is_late_write) and THROTTLED
+
+    def reply_seconds(call):
+        return 0.3 if "GetItem" in call.operation and "SLOTS#" in str(call.params) else 0.002
+
+    script(box, answer=answer, reply_seconds=reply_seconds)
+    limiter = box.async_limiter(timeout=1, **settings)
+
+    async def race():
+        first = await limiter.acquire("e", "r", SLOT)
+        box.advance(began + 4.85 - box.clock())
+        second = await begun(lease_or_none(limiter, SLOT))
+        box.advance(0.05)
+        assert await first.renew()
+        assert await second is None
+
+    asyncio.run(race())

@@ -33,9 +33,15 @@ class _Lane:
 
 
 class _Seen(NamedTuple):
-    in_use: int
+    """The slots that were live."""
+
+    own: Holders  # this process's, until it gives them up
+    others: int
     at: float  # on the monotonic clock
-    own_ids: frozenset[str]  # of this process's holders that `in_use` counts
+
+    @property
+    def in_use(self) -> int:
+        return items.count(self.own) + self.others
 
 
 class Lanes:
@@ -64,18 +70,21 @@ class Lanes:
         asked_at: float = math.inf,
     ) -> int:
         """A call from outside the lane says when it began, as a take may have overtaken it."""
-        now_ms = self._env.now_ms()
-        last = self._last_seen.peek(key) or _Seen(0, -math.inf, frozenset())
-        own = (i for i in (*last.own_ids, *own_ids) if i in holders)
-        seen = _Seen(
-            items.count(holders, live_at_ms=now_ms),
-            self._env.monotonic(),
-            frozenset(i for i in own if holders[i].until_ms > now_ms),
-        )
-        if last.at >= asked_at:  # either may be the later, so only what both count may come off
-            larger = last if last.in_use >= seen.in_use else seen
-            seen = larger._replace(own_ids=last.own_ids & seen.own_ids)
-        return self._last_seen.put(key, seen).in_use
+        now_ms, last = self._env.now_ms(), self._last_seen.peek(key) or _Seen({}, 0, -math.inf)
+        # An expiry never falls, so the later one stands whichever reply brought it.
+        own = {
+            i: max(holders[i], last.own.get(i, holders[i]))
+            for i in (*last.own, *own_ids)
+            if i in holders
+        }
+        others = items.count({i: x for i, x in holders.items() if i not in own}, live_at_ms=now_ms)
+        at = self._env.monotonic()
+        if last.at >= asked_at:
+            own = {i: each for i, each in last.own.items() if i not in own_ids} | own
+            if last.others >= others:  # with its time, so that a call begun since can lower it
+                others, at = last.others, last.at
+        live = {i: each for i, each in own.items() if each.until_ms > now_ms}
+        return self._last_seen.put(key, _Seen(live, others, at)).in_use
 
     def take(self, holding: Holding, cap: int, deadline: float) -> Flow[int]:
         """Afterwards the holding is open, or refused.
@@ -95,10 +104,9 @@ class Lanes:
     def _queue_free(self, lane: _Lane, holding: Holding) -> _Job:
         """Its slots are room for `on_unavailable` at once, as the write may never be answered."""
         holding.is_open = False
-        seen = self._last_seen.peek(holding.key)
-        if seen and holding.holder_id in seen.own_ids:
-            rest = _Seen(seen.in_use - holding.slots, seen.at, seen.own_ids - {holding.holder_id})
-            self._last_seen.put(holding.key, rest)
+        if seen := self._last_seen.peek(holding.key):
+            rest = {i: each for i, each in seen.own.items() if i != holding.holder_id}
+            self._last_seen.put(holding.key, seen._replace(own=rest))
         job = _Job(holding, self._env.monotonic() + self._budget_seconds)
         lane.frees.append(job)
         return job
