@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from shardgate import ConfigurationError, Limit, RateLimitExceeded
+from shardgate import ConfigurationError, Limit, RateLimiterUnavailable, RateLimitExceeded
 from shardgate_core.replies import Outcome, Reply
 from tests.support.delays import THROTTLED, answer_debits, script
 
@@ -48,7 +48,7 @@ def drain(limiter, step):
     for admitted in range(0, 200, step):
         try:
             assert limiter.acquire("e", "r", {"n": step}).degraded
-        except RateLimitExceeded:
+        except (RateLimiterUnavailable, RateLimitExceeded):
             return admitted
     return None
 
@@ -98,8 +98,8 @@ def test_what_it_adds_after_its_outage_counts_under_overload(box, mode):
     answer_debits(box, Reply(Outcome.UNREACHABLE, {}, "down"))
     lease = limiter.acquire("e", "r", {"n": 10})
     learn_of_changes(box, limiter)
-    lease.settle({"n": 90})
-    lease.settle({"n": 90})
+    for total in (90, 20, 90, 90):
+        lease.settle({"n": total})
     answer_debits(box, THROTTLED)
     assert drain(limiter, 1) == {"allow": 18, "local": 9}[mode]
 
@@ -129,3 +129,75 @@ def test_it_is_counted_though_its_own_limits_no_longer_fit_beside_the_stored_one
     lease.settle({"n": 90})
     answer_debits(box, THROTTLED)
     assert drain(limiter, 1) == 8
+
+
+def learn_under_overload(box, limiter, limit):
+    script(box)
+    box.admin().set_limits([limit])
+    box.advance(61)
+    limiter.peek("e", "r")
+    answer_debits(box, THROTTLED)
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+@pytest.mark.parametrize("lifted", [{"soft": True}, {"shadow": True}], ids=str)
+def test_what_it_took_while_a_limit_was_lifted_is_not_refunded_to_it(box, mode, lifted):
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month"))
+    assert drain(limiter, 20) == 100
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month", **lifted))
+    lease = limiter.acquire("e", "r", {"n": 80})
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month"))
+    lease.release()
+    assert drain(limiter, 20) == 0
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_what_it_added_while_a_limit_was_gone_is_not_refunded_to_it(box, shed_lease, mode):
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    lease = shed_lease(limiter, 9)
+    answer_debits(box, THROTTLED)
+    assert drain(limiter, 30) == 90
+    learn_under_overload(box, limiter, Limit.per_day("other", 1))
+    lease.settle({"n": 89})
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month"))
+    lease.settle({"n": 9})
+    assert drain(limiter, 5) == 0
+
+
+def test_a_period_that_is_lengthened_takes_no_refund_from_the_one_before(box):
+    limiter = box.limiter(on_unavailable="local", local_fraction=0.5)
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="1h"))
+    with outage(box):
+        lease = limiter.acquire("e", "r", {"n": 40})
+    box.advance(3600)
+    with outage(box):
+        assert drain(limiter, 10) == 50
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="30d"))
+    lease.release()
+    with outage(box):
+        assert drain(limiter, 10) == 0
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_what_it_adds_counts_against_a_limit_that_has_replaced_its_own(box, shed_lease, mode):
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    lease = shed_lease(limiter, 5)
+    learn_under_overload(box, limiter, Limit.quota("monthly", 100, reset="month", measures="n"))
+    lease.settle({"n": 85})
+    assert drain(limiter, 5) == 20
+
+
+@pytest.mark.parametrize("sees_a_new_balance", [False, True])
+def test_its_credits_return_only_to_the_fraction_that_gave_them(box, sees_a_new_balance):
+    box.admin().set_limits([Limit.credits("n")])
+    box.admin().top_up("e", "r", {"n": 81})
+    limiter = box.limiter(on_unavailable="local", local_fraction=0.5)
+    limiter.peek("e", "r")
+    with outage(box):
+        lease = limiter.acquire("e", "r", {"n": 30})
+    if sees_a_new_balance:
+        learn_of_changes(box, limiter)
+    lease.release()
+    with outage(box):
+        assert drain(limiter, 5) == 40

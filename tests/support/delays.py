@@ -24,7 +24,7 @@ def script(box, *, answer=lambda call: None, reply_seconds=lambda call: 0):
 def answer_debits(box, reply):
     script(
         box,
-        answer=lambda call: call.operation == "UpdateItem" and reply,
+        answer=lambda call: debits(call) and reply,
         reply_seconds=lambda call: 0.005,
     )
 

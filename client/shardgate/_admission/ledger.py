@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from shardgate_core.effects import Signal
-from shardgate_core.state import CREDITS, Amounts, Sizing
+from shardgate_core.state import CREDITS, Amounts
 from shardgate_core.table import Environment
 
 from .._bucket.cache import View
-from .._bucket.reading import Reading, Refusal
+from .._bucket.reading import Reading
 from .._bucket.receipts import Receipt, total_of
 from .._bucket.refund import Refunded
 from .._bucket.withdrawals import Result
@@ -20,38 +20,7 @@ from .._policy.chain import Chain, Demand, Link
 from .._policy.measures import spare, spared_in
 from .._slots.holding import Holding
 from .tokens import TokenClaim
-
-
-class Taken(NamedTuple):
-    """When tokens were first counted, and under which policy."""
-
-    at_ms: int
-    sizing: Sizing
-
-    @classmethod
-    def as_of(cls, last_seen: Reading) -> "Taken":
-        return cls(last_seen.now_ms, last_seen.sizing)
-
-
-class Tally(Protocol):
-    """A count, kept in this process alone, of tokens that the table does not know were taken."""
-
-    def check(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
-        """Why `amounts` do not fit, if they do not."""
-
-    def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
-        """Count `amounts` against a bucket, or say why they do not fit."""
-
-    def correct(self, last_seen: Reading, amounts: Amounts, taken: Taken) -> None:
-        """Add to what was `taken`, whether that fits or not, or take from it."""
-
-
-class Unpaid(NamedTuple):
-    """What an account holds and the table does not, and where that is counted."""
-
-    amounts: Amounts
-    taken: Taken
-    tallies: Sequence[Tally]
+from .unpaid import Unpaid
 
 
 @dataclass(slots=True, eq=False)
@@ -78,7 +47,7 @@ class Account:
         """A copy that can refund none of what this has paid, or has had counted in its place."""
         unpaid = self.unpaid
         inherited = sum_amounts([self.paid(), unpaid.amounts if unpaid else {}])
-        unpaid = unpaid and unpaid._replace(amounts={})
+        unpaid = unpaid and unpaid._replace(amounts={}, floor={})
         return replace(self, inherited=inherited, receipts=(), unpaid=unpaid)
 
     def statuses(self, demand: Demand) -> list[LimitStatus]:

@@ -15,19 +15,21 @@ from shardgate_core.state import NEVER_MS, Amounts
 from shardgate_core.table import Environment
 
 from ..._bucket.buckets import Buckets
-from ..._bucket.reading import Reading, Refusal
+from ..._bucket.reading import Refusal
 from ..._bucket.withdrawals import Result
 from ..._model.amounts import less, negated, positive, sum_amounts
 from ..._model.lru import Lru
 from ..._model.settings import Settings
 from ..._policy.cache import PolicyCache
 from ..._policy.chain import Chain
+from ..._policy.spec import BucketSpec
 from ..._slots.holding import Holding
-from ..ledger import Account, Ledger, Taken, Tally, Unpaid, open_ledger
+from ..ledger import Account, Ledger, open_ledger
 from ..refusal import refused
 from ..request import Request
 from ..slots import Slots
 from ..tokens import TokenClaim, check_sizes, claims_as_last_seen
+from ..unpaid import Tally, Unpaid
 from .breaker import Breaker
 from .flood import refusal_of_flood
 from .local import LocalBuckets
@@ -107,8 +109,8 @@ class Fallback:
         ledger = open_ledger(self._env, None, request.demand, claims, results, holdings)
         for account in ledger.accounts:
             if not account.receipts:
-                taken = Taken(now_ms, account.link.spec.policy.sizing)
-                account.is_metered, account.unpaid = False, Unpaid(account.amounts, taken, tallies)
+                sizing, account.is_metered = account.link.spec.policy.sizing, False
+                account.unpaid = Unpaid(account.amounts, now_ms, sizing, tallies)
         return ledger
 
     def count_unpaid(self, account: Account, answers_before: int) -> None:
@@ -118,17 +120,18 @@ class Fallback:
         owed, counted = account.owed(), account.unpaid
         if not (owed or counted or self._unmetered.bears_on(account.link.spec.key)):
             return
-        last_seen, is_outage = self._last_seen(account), self._breaker.is_outage(answers_before)
-        now = Taken.as_of(last_seen)
+        spec = self._policies.last_known_spec(account.link.spec)
+        last_seen = account.view.reading(spec, self._env.now_ms())
+        is_outage = self._breaker.is_outage(answers_before)
         if counted is None and (is_outage or not owed):
             # What was paid has moved the time at which the table's bucket is full.
-            self._unmetered.correct(last_seen, {}, now)
+            self._unmetered.correct(last_seen, {}, last_seen.now_ms)
             return
-        counted = counted or Unpaid({}, now, [self._unmetered])
-        if not is_outage and self._unmetered not in counted.tallies:
-            # The outage that admitted it is over. What it adds now counts, and is not refunded.
-            self._unmetered.correct(last_seen, positive(less(owed, counted.amounts)), now)
-        account.unpaid = _recount(counted, owed, last_seen)
+        counted = counted or Unpaid({}, last_seen.now_ms, last_seen.sizing, [self._unmetered])
+        has_outlived_outage = not is_outage and self._unmetered not in counted.tallies
+        if has_outlived_outage and positive(less(owed, counted.amounts)):
+            counted = counted.carried_over(last_seen, self._tallies(is_outage=False))
+        account.unpaid = _recount(counted, account, spec, last_seen.now_ms)
 
     def count_added(self, incarnation: str, account: Account) -> None:
         """As `count_unpaid`, for an unmetered account of a stored lease.
@@ -137,12 +140,11 @@ class Fallback:
         """
         if self._mode == "block":
             return
-        last_seen = self._last_seen(account)
-        key = incarnation, last_seen.key
-        counted = self._added_to_stored.get(key)
+        spec, now_ms = self._policies.last_known_spec(account.link.spec), self._env.now_ms()
+        counted = self._added_to_stored.get((incarnation, spec.key))
         if not (counted and counted.amounts):
-            counted = Unpaid({}, Taken.as_of(last_seen), self._tallies(is_outage=False))
-        self._added_to_stored.put(key, _recount(counted, account.owed(), last_seen))
+            counted = Unpaid({}, now_ms, spec.policy.sizing, self._tallies(is_outage=False))
+        self._added_to_stored.put((incarnation, spec.key), _recount(counted, account, spec, now_ms))
 
     # The table's tokens include those that this process handed out under overload, so metered
     # requests are held to that too: before their debits if the images are young, and after them.
@@ -170,11 +172,6 @@ class Fallback:
             ):
                 overdrawn[claim] = results[claim]._replace(failure=refusal)
         return overdrawn
-
-    def _last_seen(self, account: Account) -> Reading:
-        """Not under the lease's own policy: an old one would refill the tallies at its rates."""
-        spec = self._policies.last_known_spec(account.link.spec)
-        return account.view.reading(spec, self._env.now_ms())
 
     def _tallies(self, *, is_outage: bool) -> list[Tally]:
         tallies: list[Tally] = [] if is_outage else [self._unmetered]
@@ -205,13 +202,21 @@ class Fallback:
                 taken.append((claim, tally))
         if refusals:
             for claim, tally in taken:
-                last_seen = claim.last_seen(now_ms)
-                tally.correct(last_seen, negated(claim.enforced), Taken.as_of(last_seen))
+                tally.correct(claim.last_seen(now_ms), negated(claim.enforced), now_ms)
         # Of two refusals by one bucket, the later one stands.
         return dict(sorted(refusals, key=lambda pair: pair[1].admits_at_ms))
 
 
-def _recount(counted: Unpaid, amounts: Amounts, last_seen: Reading) -> Unpaid:
+def _recount(counted: Unpaid, account: Account, latest: BucketSpec, now_ms: int) -> Unpaid:
+    """Under the `latest` policy, as the lease's own would refill the tallies at its old rates."""
+    last_seen = account.view.reading(latest, now_ms)
+    if not counted.is_under(last_seen.sizing):
+        counted = counted.carried_over(last_seen, counted.tallies)
+    after = counted.holding(account.owed())
+    change: Amounts = sum_amounts([after.amounts, negated(counted.amounts)])
+    own, in_force = account.link.meter.measures, latest.policy.measures
+    if own.rules_by_measure != in_force.rules_by_measure:
+        change = in_force.from_other(own, change)
     for tally in counted.tallies:
-        tally.correct(last_seen, sum_amounts([amounts, negated(counted.amounts)]), counted.taken)
-    return counted._replace(amounts=amounts)
+        tally.correct(last_seen, change, counted.since_ms)
+    return after

@@ -11,7 +11,6 @@ from ..._bucket.reading import Reading, Refusal
 from ..._model.amounts import less
 from ..._model.atomic import Atomic
 from ..._model.lru import Lru
-from ..ledger import Taken
 
 
 class LocalBuckets:
@@ -32,13 +31,26 @@ class LocalBuckets:
         sizing = self._sizing(last_seen)
         return _refusal(self._change(last_seen, sizing, change), sizing, amounts)
 
-    def correct(self, last_seen: Reading, amounts: Amounts, taken: Taken) -> None:
+    def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
+        sizing = self._sizing(last_seen)
+        ends_ms = {rule.name: rule.until_ms for rule in sizing.rules_at(taken_ms)}
+
+        def is_forgiven(rule: Rule) -> bool:
+            if rule.is_credits:  # a later balance gave a new fraction
+                return any(each.anchor_ms > taken_ms for each in last_seen.states)
+            if rule.period_ms:  # from first use
+                return not 0 < rule.until_ms <= taken_ms + rule.period_ms
+            return rule.until_ms != ends_ms[rule.name]
+
         def change(state: BucketState) -> BucketState:
-            refundable = {r.name for r in state.rules if _still_counts(r, state.epoch, taken)}
-            return _less(state, {n: a for n, a in amounts.items() if a > 0 or n in refundable})
+            """A quota's earlier period, or a bucket before its reset, takes nothing back."""
+            void = {rule.name for rule in state.rules if rule.is_quota and is_forgiven(rule)}
+            is_reset = state.epoch > sizing.epoch
+            valid = {n: a for n, a in amounts.items() if a > 0 or not (is_reset or n in void)}
+            return _less(state, valid)
 
         if any(amounts.values()):  # or it would begin a bucket before its outage
-            self._change(last_seen, self._sizing(last_seen), change)
+            self._change(last_seen, sizing, change)
 
     def _change(
         self, last_seen: Reading, sizing: Sizing, change: Callable[[BucketState], BucketState]
@@ -78,18 +90,6 @@ class LocalBuckets:
             refill=part(rule.refill),
             slowest_refill=part(rule.slowest_refill),
         )
-
-
-def _still_counts(rule: Rule, epoch: int, taken: Taken) -> bool:
-    """Not after a reset, a change of kind or the end of a quota's period."""
-    then = next((x for x in taken.sizing.rules_at(taken.at_ms) if x.name == rule.name), None)
-    if then is None or then.is_quota != rule.is_quota:
-        return False
-    if then.resets_in(taken.sizing.epoch) != rule.resets_in(epoch):
-        return False
-    if rule.is_quota and rule.period_ms:  # from first use
-        return 0 < rule.until_ms <= taken.at_ms + rule.period_ms
-    return not rule.is_quota or rule.until_ms == then.until_ms
 
 
 def _covers(state: BucketState, amounts: Amounts) -> bool:

@@ -17,7 +17,6 @@ from ..._bucket.reading import Reading, Refusal
 from ..._model.amounts import less, positive, sum_amounts
 from ..._model.atomic import Atomic
 from ..._model.lru import Lru
-from ..ledger import Taken
 
 
 class _Use(NamedTuple):
@@ -72,13 +71,13 @@ class UnmeteredUse:
         self._uses.setdefault(last_seen.key, Atomic({})).update(change)
         return refusal
 
-    def correct(self, last_seen: Reading, amounts: Amounts, taken: Taken) -> None:
+    def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
         def change(uses: _Uses) -> _Uses:
             # What has been forgiven or repaid since must not come off later use.
             valid = {
                 name: amount
                 for name, amount in amounts.items()
-                if amount > 0 or (name in uses and uses[name].began_ms <= taken.at_ms)
+                if amount > 0 or (name in uses and uses[name].began_ms <= taken_ms)
             }
             return _Estimate(last_seen).brought_up_to_date(uses, valid)
 

@@ -1,0 +1,40 @@
+"""What a lease holds and the table does not, and where its process keeps count of that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from shardgate_core.state import NOTHING, Amounts, Sizing
+
+from .._bucket.reading import Reading, Refusal
+
+
+class Tally(Protocol):
+    """A count, kept in this process alone, of tokens that the table does not know were taken."""
+
+    def check(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+        """Why `amounts` do not fit, if they do not."""
+
+    def take(self, last_seen: Reading, amounts: Amounts) -> Refusal | None:
+        """Count `amounts` against a bucket, or say why they do not fit."""
+
+    def correct(self, last_seen: Reading, amounts: Amounts, taken_ms: int) -> None:
+        """Add to what was counted at `taken_ms`, whether that fits or not, or take from it."""
+
+
+class Unpaid(NamedTuple):
+    amounts: Amounts
+    since_ms: int
+    sizing: Sizing  # under which `tallies` have counted all but `floor`
+    tallies: Sequence[Tally]
+    floor: Amounts = NOTHING  # never refunded, as they may not have counted it
+
+    def carried_over(self, last_seen: Reading, tallies: Sequence[Tally]) -> "Unpaid":
+        """To another policy, or to other tallies: only what is added from now on can go back."""
+        return Unpaid(self.amounts, last_seen.now_ms, last_seen.sizing, tallies, self.amounts)
+
+    def is_under(self, sizing: Sizing) -> bool:
+        return (self.sizing.stamp, self.sizing.epoch) == (sizing.stamp, sizing.epoch)
+
+    def holding(self, amounts: Amounts) -> "Unpaid":
+        floors = {name: max(amount, amounts.get(name, 0)) for name, amount in self.floor.items()}
+        return self._replace(amounts={**amounts, **floors})
