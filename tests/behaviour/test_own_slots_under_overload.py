@@ -174,3 +174,15 @@ def test_a_read_that_a_renewal_overtook_does_not_hide_its_holder(box, settings):
         assert await second is None
 
     asyncio.run(race())
+
+
+def test_a_late_reply_to_a_renewal_does_not_bring_back_one_that_was_freed(box, settings):
+    box.admin().set_limits([Limit.concurrent("streams", 2, hold_seconds=60)])
+    script(box, reply_seconds=lambda call: 0.1 if renews_slots(call) else 0.002)
+    limiter = box.limiter(**settings)
+    with limiter.acquire("e", "r", SLOT):
+        box.advance(20.02)
+    with limiter.acquire("e", "r", SLOT):
+        box.advance(0.2)
+        answer_with(box, lambda call: THROTTLED)
+        assert limiter.acquire("e", "r", SLOT).degraded

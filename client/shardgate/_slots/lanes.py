@@ -103,7 +103,7 @@ class Lanes:
 
     def _queue_free(self, lane: _Lane, holding: Holding) -> _Job:
         """Its slots are room for `on_unavailable` at once, as the write may never be answered."""
-        holding.is_open = False
+        holding.is_open, holding.is_freed = False, True
         if seen := self._last_seen.peek(holding.key):
             rest = {i: each for i, each in seen.own.items() if i != holding.holder_id}
             self._last_seen.put(holding.key, seen._replace(own=rest))

@@ -75,6 +75,8 @@ class Renewal:
             holder_ids = sorted({each.holder_id for each in some})
             asked_at = self._env.monotonic()
             holders = yield from items.renew(table, key, holder_ids, until_ms)
+            freed_since = {each.holder_id for each in some if each.is_freed}
+            holders = {i: each for i, each in holders.items() if i not in freed_since}
             in_use = self._lanes.note(key, holders, holder_ids, asked_at=asked_at)
             for each in some:
                 each.seen_in_use = in_use
