@@ -131,9 +131,9 @@ def test_it_is_counted_though_its_own_limits_no_longer_fit_beside_the_stored_one
     assert drain(limiter, 1) == 8
 
 
-def learn_under_overload(box, limiter, limit):
+def learn_under_overload(box, limiter, *limits):
     script(box)
-    box.admin().set_limits([limit])
+    box.admin().set_limits(limits)
     box.advance(61)
     limiter.peek("e", "r")
     answer_debits(box, THROTTLED)
@@ -201,3 +201,63 @@ def test_its_credits_return_only_to_the_fraction_that_gave_them(box, sees_a_new_
     lease.release()
     with outage(box):
         assert drain(limiter, 5) == 40
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_what_a_shadow_spared_is_not_refunded_to_it(box, mode):
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month"))
+    assert drain(limiter, 20) == 100
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month", shadow=True))
+    limiter.acquire("e", "r", {"n": 80}).release()
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month"))
+    assert drain(limiter, 20) == 0
+
+
+@pytest.mark.parametrize("mode", ["allow", "local"])
+def test_what_it_adds_after_a_dropped_refund_counts(box, mode):
+    limiter = box.limiter(on_unavailable=mode, local_fraction=1)
+    hourly = Limit.quota("n", 100, reset="hour")
+    learn_under_overload(box, limiter, hourly)
+    lease = limiter.acquire("e", "r", {"n": 85})
+    learn_under_overload(box, limiter, hourly, Limit.per_day("other", 1))
+    lease.settle({"n": 5})
+    box.advance(3600)
+    lease.adjust({"n": 80})
+    assert drain(limiter, 5) == 20
+
+
+@pytest.mark.parametrize(("is_soft", "left"), [(False, 50), (True, 5)])
+def test_a_charge_that_is_written_at_last_comes_off_only_if_it_was_counted(box, is_soft, left):
+    """A soft limit keeps no count here, so the 45 that are shed later must stay counted."""
+    limiter = box.limiter(on_unavailable="allow")
+    box.admin().set_limits([Limit.quota("n", 100, reset="month", soft=is_soft)])
+    lease = limiter.acquire("e", "r", {"n": 5})
+    learn_under_overload(box, limiter, Limit.quota("n", 100, reset="month", soft=is_soft))
+    lease.settle({"n": 50})
+    hard = Limit.quota("n", 100, reset="month")
+    learn_under_overload(box, limiter, hard, Limit.per_day("other", 1))
+    if is_soft:
+        assert limiter.acquire("e", "r", {"n": 45}).degraded
+    script(box)
+    lease.settle({"n": 50})
+    answer_debits(box, THROTTLED)
+    assert drain(limiter, 5) == left
+
+
+def test_one_of_an_entity_that_was_never_read_brings_back_no_higher_rate(box):
+    limiter = box.limiter(on_unavailable="local", local_fraction=0.5)
+    box.admin().set_limits([Limit.per_minute("n", 6000)])
+    limiter.peek("another", "r")
+    with outage(box):
+        lease = limiter.acquire("e", "r", {"n": 5})
+    script(box)
+    box.admin().set_limits([Limit.per_day("n", 100)])
+    box.advance(61)
+    limiter.peek("another", "r")
+    with outage(box):
+        assert drain(limiter, 5) == 50
+        for _ in range(2):
+            lease.adjust({"n": 1})
+            box.advance(1)
+        assert drain(limiter, 5) == 0

@@ -47,7 +47,7 @@ class Account:
         """A copy that can refund none of what this has paid, or has had counted in its place."""
         unpaid = self.unpaid
         inherited = sum_amounts([self.paid(), unpaid.amounts if unpaid else {}])
-        unpaid = unpaid and unpaid._replace(amounts={}, floor={})
+        unpaid = unpaid and unpaid._replace(amounts={}, refundable={})
         return replace(self, inherited=inherited, receipts=(), unpaid=unpaid)
 
     def statuses(self, demand: Demand) -> list[LimitStatus]:

@@ -24,17 +24,18 @@ class Tally(Protocol):
 class Unpaid(NamedTuple):
     amounts: Amounts
     since_ms: int
-    sizing: Sizing  # under which `tallies` have counted all but `floor`
+    sizing: Sizing  # at that time
     tallies: Sequence[Tally]
-    floor: Amounts = NOTHING  # never refunded, as they may not have counted it
+    refundable: Amounts = NOTHING  # the part that they have surely counted
 
     def carried_over(self, last_seen: Reading, tallies: Sequence[Tally]) -> "Unpaid":
         """To another policy, or to other tallies: only what is added from now on can go back."""
-        return Unpaid(self.amounts, last_seen.now_ms, last_seen.sizing, tallies, self.amounts)
+        return Unpaid(self.amounts, last_seen.now_ms, last_seen.sizing, tallies)
 
     def is_under(self, sizing: Sizing) -> bool:
         return (self.sizing.stamp, self.sizing.epoch) == (sizing.stamp, sizing.epoch)
 
-    def holding(self, amounts: Amounts) -> "Unpaid":
-        floors = {name: max(amount, amounts.get(name, 0)) for name, amount in self.floor.items()}
-        return self._replace(amounts={**amounts, **floors})
+
+def part_that_tallies_count(amounts: Amounts, sizing: Sizing, now_ms: int) -> Amounts:
+    names = {rule.name for rule in sizing.rules_at(now_ms) if not rule.soft}
+    return {name: amount for name, amount in amounts.items() if name in names}

@@ -79,14 +79,15 @@ class PolicyCache:
         return Chain(self.namespace, chain_key, documents)
 
     def last_known_spec(self, spec: BucketSpec) -> BucketSpec:
-        """`spec` as it has been read since, unless a part of that is unknown."""
+        """`spec` as it has been read since, unless a part of that has been forgotten."""
         documents: dict[Subject, Document] = {}
+        has_own_policy = spec.policy.has_entity_levels or spec.policy.plan
         while subjects := subjects_to_read(spec.key, documents):
             for subject in subjects:
                 read = self.reads.peek(subject)
-                if read is None:
+                if read is None and (has_own_policy or subject.kind != "entity"):
                     return spec
-                documents[subject] = read.document
+                documents[subject] = read.document if read else Document(subject)
         try:
             return spec_for(spec.key, documents, spec.policy.inline)
         except ConfigurationError:  # its `limits=` no longer fit beside the stored ones

@@ -11,7 +11,7 @@ from itertools import product
 from typing import Final
 
 from shardgate_core.keys import BucketKey
-from shardgate_core.state import NEVER_MS, Amounts
+from shardgate_core.state import NEVER_MS
 from shardgate_core.table import Environment
 
 from ..._bucket.buckets import Buckets
@@ -29,7 +29,7 @@ from ..refusal import refused
 from ..request import Request
 from ..slots import Slots
 from ..tokens import TokenClaim, check_sizes, claims_as_last_seen
-from ..unpaid import Tally, Unpaid
+from ..unpaid import Tally, Unpaid, part_that_tallies_count
 from .breaker import Breaker
 from .flood import refusal_of_flood
 from .local import LocalBuckets
@@ -107,10 +107,11 @@ class Fallback:
                 }
             raise refused(claims, refusals, now_ms)
         ledger = open_ledger(self._env, None, request.demand, claims, results, holdings)
-        for account in ledger.accounts:
+        for claim, account in zip(claims, ledger.accounts, strict=True):
             if not account.receipts:
-                sizing, account.is_metered = account.link.spec.policy.sizing, False
-                account.unpaid = Unpaid(account.amounts, now_ms, sizing, tallies)
+                sizing, account.is_metered = claim.link.spec.policy.sizing, False
+                counted = part_that_tallies_count(claim.enforced, sizing, now_ms)
+                account.unpaid = Unpaid(account.amounts, now_ms, sizing, tallies, counted)
         return ledger
 
     def count_unpaid(self, account: Account, answers_before: int) -> None:
@@ -210,13 +211,17 @@ class Fallback:
 def _recount(counted: Unpaid, account: Account, latest: BucketSpec, now_ms: int) -> Unpaid:
     """Under the `latest` policy, as the lease's own would refill the tallies at its old rates."""
     last_seen = account.view.reading(latest, now_ms)
-    if not counted.is_under(last_seen.sizing):
+    # What a metered lease no longer owes may have been paid, and must not then count twice.
+    if not (account.is_metered or counted.is_under(last_seen.sizing)):
         counted = counted.carried_over(last_seen, counted.tallies)
-    after = counted.holding(account.owed())
-    change: Amounts = sum_amounts([after.amounts, negated(counted.amounts)])
-    own, in_force = account.link.meter.measures, latest.policy.measures
-    if own.rules_by_measure != in_force.rules_by_measure:
-        change = in_force.from_other(own, change)
+    owed, own, in_force = account.owed(), account.link.meter.measures, latest.policy.measures
+    added = positive(less(owed, counted.amounts))
+    fall = positive(less(counted.amounts, owed))
+    refund = {name: -min(n, counted.refundable.get(name, 0)) for name, n in fall.items()}
+    is_measured_alike = own.rules_by_measure == in_force.rules_by_measure
+    charge = added if is_measured_alike else in_force.from_other(own, added)
     for tally in counted.tallies:
-        tally.correct(last_seen, change, counted.since_ms)
-    return after
+        tally.correct(last_seen, sum_amounts([charge, refund]), counted.since_ms)
+    gained = part_that_tallies_count(charge, last_seen.sizing, now_ms)
+    refundable = sum_amounts([counted.refundable, gained, refund])
+    return counted._replace(amounts=owed, refundable=refundable)
