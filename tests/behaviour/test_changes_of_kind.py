@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from shardgate import ConfigurationError, Limit, RateLimitExceeded
+from shardgate import ConfigurationError, Limit, RateLimiter, RateLimitExceeded
 from tests.support.thorough import thorough
 from tests.support.wire import error
 from tests.support.world import refusal, steer
@@ -241,3 +241,16 @@ def test_a_shard_that_kept_an_older_period_ends_it_with_the_others(box, monkeypa
     assert admitted(box) == 0
     box.advance(DAY - 7200)
     assert admitted(box) == 1600
+
+
+def test_a_period_that_a_slower_clock_has_yet_to_end_is_no_older_kind_s(box, monkeypatch):
+    begin(box, Limit.quota("n", 1600, reset="1h"), 4)
+    box.limiter().acquire("e", "r", {"n": 1600})
+    box.advance(3599.5)
+    ahead = RateLimiter(box._table_name, clock=lambda: box.clock() + 1, transport=box._backend)
+    steer(monkeypatch, 0, 0)
+    ahead.acquire("e", "r", {"n": 100})
+    box.admin().set_limits([Limit.quota("n", 1600, reset="2h")])
+    box.limiter().acquire("e", "r", {"n": 100})
+    box.advance(120)
+    assert admitted(box) == 1400

@@ -1,7 +1,7 @@
 """Every way in which tokens move between a bucket's shards. None changes their sum."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from . import families
 from .arithmetic import in_grains
@@ -145,16 +145,18 @@ def in_one_period(states: Sequence[BucketState]) -> list[BucketState]:
             if not ends_ms.get(rule.name):
                 is_used = state.limits[rule.name].tokens < state.share(rule)
                 ends_ms[rule.name] = (root.refilled_ms + rule.period_ms) * is_used
-    return [open_quotas(_without_stray_periods(state, ends_ms), ends_ms) for state in states]
+    return [open_quotas(_without_stray_periods(state, root), ends_ms) for state in states]
 
 
-def _without_stray_periods(state: BucketState, ends_ms: Mapping[str, int]) -> BucketState:
-    """One that ends within shard 0's is left from before a change of kind, and would renew it."""
+def _without_stray_periods(state: BucketState, root: BucketState) -> BucketState:
+    """One that a missed change of kind left to end within shard 0's would renew the shard early."""
     limits = dict(state.limits)
-    for rule in state.rules:
-        end_ms = ends_ms.get(rule.name, 0)
-        if rule.is_quota and end_ms - rule.period_ms < rule.until_ms < end_ms:
-            limits[rule.name] = limits[rule.name]._replace(rule=rule._replace(until_ms=end_ms))
+    for name in {rule.name for rule in state.rules if rule.is_quota} & root.limits.keys():
+        own, roots = limits[name], root.limits[name]
+        end_ms = roots.rule.until_ms
+        ends_within = end_ms - own.rule.period_ms < own.rule.until_ms < end_ms
+        if ends_within and own.quota_since != roots.quota_since:
+            limits[name] = own._replace(rule=own.rule._replace(until_ms=end_ms))
     return state._replace(limits=limits)
 
 
