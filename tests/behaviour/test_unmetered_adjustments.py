@@ -261,3 +261,37 @@ def test_one_of_an_entity_that_was_never_read_brings_back_no_higher_rate(box):
             lease.adjust({"n": 1})
             box.advance(1)
         assert drain(limiter, 5) == 0
+
+
+def test_an_unwritten_charge_that_a_rate_repaid_is_not_refunded_to_a_quota(box):
+    limiter = box.limiter(on_unavailable="allow", config_cache_ttl=1)
+    box.admin().set_limits([Limit.per_minute("n", 100)])
+    lease = limiter.acquire("e", "r", {"n": 1})
+    answer_debits(box, THROTTLED)
+    lease.adjust({"n": 80})
+    box.advance(40)
+    assert limiter.acquire("e", "r", {"n": 5}).degraded
+    script(box)
+    box.advance(5)
+    box.admin().set_limits([Limit.quota("n", 100, reset="month")])
+    box.advance(1.1)
+    limiter.peek("e", "r")
+    answer_debits(box, THROTTLED)
+    assert drain(limiter, 5) > 0
+    lease.release()
+    assert drain(limiter, 5) == 0
+
+
+@pytest.mark.parametrize("name", ["n", "renamed"])
+def test_each_charge_that_is_written_at_last_counts_once(box, name):
+    limiter = box.limiter(on_unavailable="allow")
+    lease = limiter.acquire("e", "r", {"n": 5})
+    learn_under_overload(box, limiter, Limit.quota(name, 100, reset="month", measures="n"))
+    for total in (10, 55):
+        for reply in (THROTTLED, None):
+            answer_debits(box, reply)
+            lease.settle({"n": total})
+            box.advance(1)
+    in_table = box.admin().status("e", "r").limits[name].available
+    answer_debits(box, THROTTLED)
+    assert drain(limiter, 5) == in_table

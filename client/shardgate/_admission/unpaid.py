@@ -24,13 +24,19 @@ class Tally(Protocol):
 class Unpaid(NamedTuple):
     amounts: Amounts
     since_ms: int
-    sizing: Sizing  # at that time
+    sizing: Sizing  # of the latest count
     tallies: Sequence[Tally]
     refundable: Amounts = NOTHING  # the part that they have surely counted
 
     def carried_over(self, last_seen: Reading, tallies: Sequence[Tally]) -> "Unpaid":
         """To another policy, or to other tallies: only what is added from now on can go back."""
         return Unpaid(self.amounts, last_seen.now_ms, last_seen.sizing, tallies)
+
+    def of_unchanged_limits(self, last_seen: Reading) -> "Unpaid":
+        """Under another policy, only the limits that it left alone can take anything back."""
+        then, now = (_shapes(each, last_seen.now_ms) for each in (self.sizing, last_seen.sizing))
+        kept = {name: n for name, n in self.refundable.items() if then.get(name) == now.get(name)}
+        return self._replace(sizing=last_seen.sizing, refundable=kept)
 
     def is_under(self, sizing: Sizing) -> bool:
         return (self.sizing.stamp, self.sizing.epoch) == (sizing.stamp, sizing.epoch)
@@ -39,3 +45,10 @@ class Unpaid(NamedTuple):
 def part_that_tallies_count(amounts: Amounts, sizing: Sizing, now_ms: int) -> Amounts:
     names = {rule.name for rule in sizing.rules_at(now_ms) if not rule.soft}
     return {name: amount for name, amount in amounts.items() if name in names}
+
+
+def _shapes(sizing: Sizing, now_ms: int) -> dict[str, tuple[int, ...]]:
+    return {
+        rule.name: (rule.capacity, rule.refill, rule.period_ms, rule.resets_in(sizing.epoch))
+        for rule in sizing.rules_at(now_ms)
+    }

@@ -11,7 +11,7 @@ from itertools import product
 from typing import Final
 
 from shardgate_core.keys import BucketKey
-from shardgate_core.state import NEVER_MS
+from shardgate_core.state import NEVER_MS, Amounts
 from shardgate_core.table import Environment
 
 from ..._bucket.buckets import Buckets
@@ -211,15 +211,18 @@ class Fallback:
 def _recount(counted: Unpaid, account: Account, latest: BucketSpec, now_ms: int) -> Unpaid:
     """Under the `latest` policy, as the lease's own would refill the tallies at its old rates."""
     last_seen = account.view.reading(latest, now_ms)
-    # What a metered lease no longer owes may have been paid, and must not then count twice.
-    if not (account.is_metered or counted.is_under(last_seen.sizing)):
+    if not counted.is_under(last_seen.sizing):
+        # What a metered lease no longer owes may have been paid, and should not then count twice.
+        kept = counted.of_unchanged_limits(last_seen)
+        counted = kept if account.is_metered else kept._replace(refundable={})
+    if not positive(counted.refundable):
         counted = counted.carried_over(last_seen, counted.tallies)
     owed, own, in_force = account.owed(), account.link.meter.measures, latest.policy.measures
-    added = positive(less(owed, counted.amounts))
-    fall = positive(less(counted.amounts, owed))
+    charge: Amounts = positive(less(owed, counted.amounts))
+    fall: Amounts = positive(less(counted.amounts, owed))
+    if own.rules_by_measure != in_force.rules_by_measure:
+        charge, fall = in_force.from_other(own, charge), in_force.from_other(own, fall)
     refund = {name: -min(n, counted.refundable.get(name, 0)) for name, n in fall.items()}
-    is_measured_alike = own.rules_by_measure == in_force.rules_by_measure
-    charge = added if is_measured_alike else in_force.from_other(own, added)
     for tally in counted.tallies:
         tally.correct(last_seen, sum_amounts([charge, refund]), counted.since_ms)
     gained = part_that_tallies_count(charge, last_seen.sizing, now_ms)
