@@ -149,6 +149,17 @@ class BucketModel:
         question = amounts, asked, at_ms, shadow, short_of_credits
         return not self.is_followed or any(model._may_refuse(*question) for model in models)
 
+    def has_unwritten_quota(self, asked):
+        """One that images since `asked.images_since_ms` may show as the rate that it replaced."""
+        versions = self._history.versions_at(self._bucket, asked.ended_ms)
+        in_force = self._history.in_force(self._bucket, versions)
+        return any(
+            name in in_force
+            and in_force[name].quota_ms
+            and limit.was_stored_as_a_rate(asked.images_since_ms)
+            for name, limit in self._changing.items()
+        )
+
     def _may_refuse(self, amounts, asked, at_ms, shadow, short_of_credits):
         versions = self._history.versions_at(self._bucket, asked.policy_since_ms)
         epoch = self._history.levels(self._bucket, versions)[-1].resets

@@ -156,6 +156,7 @@ class CallChecks:
         if first and all(
             max(self._debited_ms[bucket], self._unsettled_ms[bucket]) < first.images_since_ms
             and self._changed_ms(bucket) < first.policy_since_ms
+            and not self._models[bucket].has_unwritten_quota(first)
             for bucket in possible
         ):
             raise Violation(

@@ -6,6 +6,7 @@ sum stands for them. Each has a `Balance` instead.
 
 import copy
 import math
+from collections import Counter
 
 from tests.simulator.oracle.balance import Balance, part_of
 from tests.simulator.oracle.violation import Violation
@@ -25,6 +26,7 @@ class ChangingLimit:
         self._turned = {}  # under which versions it last changed its kind, and `_forced` then
         self._dropped = []  # when, which shard, and its balance: a cached image may still show it
         self._forced = 0
+        self._refunded_in_debt = Counter()  # by shard, which may spend that while others owe
         self._topped_up = 0
 
     def on_write(self, write, versions):
@@ -40,6 +42,8 @@ class ChangingLimit:
             self._counts["changes of kind"] += 1
             self._counts["changes of kind in debt"] += balance.most_at(write.now_ms) < 0
             self._turned[shard] = versions, self._forced
+        if write.returned(name) and write.new.shard_count > 1 and self._is_in_debt(write.now_ms):
+            self._refunded_in_debt[shard] += write.returned(name)
         earlier = self._versions.get(shard, versions)
         self._versions[shard] = versions
         self._topped_up += write.top_up.get(name, 0)
@@ -65,6 +69,7 @@ class ChangingLimit:
             part = part_of(before.spec, before.shard_count)
             shortfall -= part.most_per_ms * max(0, before.at_ms - write.earliest_ms) + 1
         for write, balance in zip(writes, balances, strict=True):
+            del self._refunded_in_debt[write.new.shard]
             balance.on_pooled(write, max(0, excess) / len(writes), max(0, shortfall) / len(writes))
 
     def merged(self, heirs, versions):
@@ -90,6 +95,13 @@ class ChangingLimit:
             levels = [self._project(m, spec, asked, at_ms) for m in marks if m.epoch >= epoch]
             least[shard] = min([part_of(spec, count).least_share, *levels])
         return least
+
+    def was_stored_as_a_rate(self, since_ms):
+        marks = (mark for each in self._balances.values() for mark in _marks_since(each, since_ms))
+        return any(not mark.spec.quota_ms for mark in marks)
+
+    def _is_in_debt(self, now_ms):
+        return sum(each.most_at(now_ms) for each in self._balances.values() if each.marks) < 0
 
     def _project(self, mark, spec, asked, at_ms):
         part = part_of(spec, mark.shard_count)
@@ -118,6 +130,9 @@ class ChangingLimit:
                 is_later = any(map(int.__gt__, self._versions[other], versions))
                 is_forgiven = is_rate and other != shard and balance.marks[-1].spec.shadow
                 left += math.inf if is_later or is_forgiven else balance.most_if_rolled_over(now_ms)
+            if left < 0 and write.unforced(name) <= self._refunded_in_debt[shard]:
+                self._refunded_in_debt[shard] -= write.unforced(name)
+                return
         if left < 0:
             raise Violation(
                 "over-admission",
