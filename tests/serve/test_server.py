@@ -80,8 +80,9 @@ def test_a_waiter_that_hangs_up_gives_up_its_place(w):
             wait_until(waiting)
         wait_until(lambda: not waiting())
         held.finish()
-        response = client.post("/v1/acquire", json=json.loads(body))
-    assert response.json()["limits"]["n"]["balance"] == 10_000 - 7
+        assert client.post("/v1/acquire", json=json.loads(body)).status_code == 200
+        # An attempt that was in flight at the hang-up may get the slot, and is then refunded.
+        wait_until(lambda: w.balance("n") == 10_000 - 7)
 
 
 def test_an_offer_to_upgrade_endless_headers_and_half_a_body_are_no_fault_of_the_server(w):
@@ -124,7 +125,11 @@ def test_local_serves_on_its_emulator_until_the_last_request_has_ended(send, num
     """A terminal sends Ctrl-C to every process of the group."""
     words = *COMMAND, "local", "--port", "0", "--serve", "--serve-port", "0"
     body = json.dumps(WHO).encode()
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+    # A shell starts a background job with Ctrl-C ignored, and its children would inherit that.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, text=True, process_group=0)
+    signal.signal(signal.SIGINT, inherited)
+    with process:
         try:
             url = next(line for line in process.stdout if "SHARDGATE_URL" in line).split("=")[1]
             port = httpx.URL(url.strip()).port
