@@ -1,6 +1,7 @@
 """Each process's copy of the policy, at most `config_cache_ttl` old."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from shardgate_core.effects import Flow, Signal, Wait
@@ -9,7 +10,7 @@ from shardgate_core.table import Table
 
 from .._model.lru import Lru
 from .chain import Chain, ChainKey, missing_subjects
-from .documents import Document, Subject, read_documents
+from .documents import Document, Documents, Subject, read_documents
 from .spec import BucketSpec, spec_for, subjects_to_read
 
 
@@ -69,29 +70,39 @@ class PolicyCache:
 
         With `in_part`, so is a resource or the system.
         """
-        documents: dict[Subject, Document] = {}
-        while subjects := missing_subjects(chain_key, documents):
-            for subject in subjects:
-                read = self.reads.peek(subject)
-                if read is None and subject.kind in ("system", "resource") and not in_part:
-                    return None
-                documents[subject] = read.document if read else Document(subject)
-        return Chain(self.namespace, chain_key, documents)
+        documents = self._last_known(
+            partial(missing_subjects, chain_key),
+            lambda subject: in_part or subject.kind not in ("system", "resource"),
+        )
+        return None if documents is None else Chain(self.namespace, chain_key, documents)
 
     def last_known_spec(self, spec: BucketSpec) -> BucketSpec:
         """`spec` as it has been read since, unless a part of that has been forgotten."""
-        documents: dict[Subject, Document] = {}
         has_own_policy = spec.policy.has_entity_levels or spec.policy.plan
-        while subjects := subjects_to_read(spec.key, documents):
-            for subject in subjects:
-                read = self.reads.peek(subject)
-                if read is None and (has_own_policy or subject.kind != "entity"):
-                    return spec
-                documents[subject] = read.document if read else Document(subject)
+        documents = self._last_known(
+            partial(subjects_to_read, spec.key),
+            lambda subject: subject.kind == "entity" and not has_own_policy,
+        )
+        if documents is None:
+            return spec
         try:
             return spec_for(spec.key, documents, spec.policy.inline)
         except ConfigurationError:  # its `limits=` no longer fit beside the stored ones
             return spec
+
+    def _last_known(
+        self,
+        missing_from: Callable[[Documents], Sequence[Subject]],
+        is_empty_if_unread: Callable[[Subject], bool],
+    ) -> Documents | None:
+        documents: dict[Subject, Document] = {}
+        while subjects := missing_from(documents):
+            for subject in subjects:
+                read = self.reads.peek(subject)
+                if read is None and not is_empty_if_unread(subject):
+                    return None
+                documents[subject] = read.document if read else Document(subject)
+        return documents
 
 
 class PolicyLoader:

@@ -211,11 +211,10 @@ class Fallback:
 def _recount(counted: Unpaid, account: Account, latest: BucketSpec, now_ms: int) -> Unpaid:
     """Under the `latest` policy, as the lease's own would refill the tallies at its old rates."""
     last_seen = account.view.reading(latest, now_ms)
-    if not counted.is_under(last_seen.sizing):
-        # What a metered lease no longer owes may have been paid, and should not then count twice.
-        kept = counted.of_unchanged_limits(last_seen)
-        counted = kept if account.is_metered else kept._replace(refundable={})
-    if not positive(counted.refundable):
+    # What a metered lease no longer owes may have been paid, and should not then count twice.
+    if account.is_metered and not counted.is_under(last_seen.sizing):
+        counted = counted.of_unchanged_limits(last_seen)
+    if not (counted.is_under(last_seen.sizing) and positive(counted.refundable)):
         counted = counted.carried_over(last_seen, counted.tallies)
     owed, own, in_force = account.owed(), account.link.meter.measures, latest.policy.measures
     charge: Amounts = positive(less(owed, counted.amounts))
@@ -223,8 +222,9 @@ def _recount(counted: Unpaid, account: Account, latest: BucketSpec, now_ms: int)
     if own.rules_by_measure != in_force.rules_by_measure:
         charge, fall = in_force.from_other(own, charge), in_force.from_other(own, fall)
     refund = {name: -min(n, counted.refundable.get(name, 0)) for name, n in fall.items()}
+    change = sum_amounts([charge, refund])
     for tally in counted.tallies:
-        tally.correct(last_seen, sum_amounts([charge, refund]), counted.since_ms)
+        tally.correct(last_seen, change, counted.since_ms)
     gained = part_that_tallies_count(charge, last_seen.sizing, now_ms)
     refundable = sum_amounts([counted.refundable, gained, refund])
     return counted._replace(amounts=owed, refundable=refundable)
