@@ -44,6 +44,11 @@ def admitted(box):
     return total
 
 
+def spend_on(box, monkeypatch, shard, amount):
+    steer(monkeypatch, shard)
+    box.limiter().acquire("e", "r", {"n": amount})
+
+
 def balance(box):
     return box.admin().status("e", "r").limits["n"].balance
 
@@ -212,31 +217,25 @@ def test_a_shard_that_changes_before_shard_0_shares_its_period(box, monkeypatch)
     begin(box, KINDS["rate"](), 4)
     box.admin().set_limits([KINDS["first-use quota"](soft=True)])
     for shard, amount in [(2, 1), (0, 400), (1, 400), (3, 400)]:
-        steer(monkeypatch, shard)
-        box.limiter().acquire("e", "r", {"n": amount})
+        spend_on(box, monkeypatch, shard, amount)
         box.advance(1)
     box.admin().set_limits([Limit.quota("n", 1300, reset="24h")])
-    steer(monkeypatch, 2)
-    box.limiter().acquire("e", "r", {"n": 90})
+    spend_on(box, monkeypatch, 2, 90)
     steer(monkeypatch, 2)
     assert refusal(box.limiter(), {"n": 90}).retry_after_seconds == DAY - 4
 
 
 @pytest.mark.parametrize("old_period", ["calendar quota", "first-use quota"])
 def test_a_shard_that_kept_an_older_period_ends_it_with_the_others(box, monkeypatch, old_period):
-    def spend(shard, amount):
-        steer(monkeypatch, shard)
-        box.limiter().acquire("e", "r", {"n": amount})
-
     begin(box, KINDS["rate"](), 4)
     box.admin().set_limits([KINDS[old_period](soft=True)])
-    spend(2, 1)
+    spend_on(box, monkeypatch, 2, 1)
     box.advance(DAY - 3600)
     box.admin().set_limits([KINDS["rate"](soft=True)])
-    spend(0, 1)
+    spend_on(box, monkeypatch, 0, 1)
     box.admin().set_limits([KINDS["first-use quota"]()])
     for shard in range(4):
-        spend(shard, 390)
+        spend_on(box, monkeypatch, shard, 390)
     box.advance(7200)
     assert admitted(box) == 0
     box.advance(DAY - 7200)

@@ -7,8 +7,14 @@ from contextlib import suppress
 import pytest
 
 from shardgate import Limit, RateLimiterUnavailable, RateLimitExceeded
-from shardgate_core.replies import Outcome, Reply
-from tests.support.delays import THROTTLED, debits, renews_slots, script, takes_slots
+from tests.support.delays import (
+    THROTTLED,
+    debits,
+    lose_renewal_replies_and_throttle_debits,
+    renews_slots,
+    script,
+    takes_slots,
+)
 from tests.support.world import refusal
 
 SLOT = {"streams": 1}
@@ -122,13 +128,7 @@ def test_lapsed_slots_that_cannot_be_freed_refuse_none_of_their_own_requests(box
 
 @pytest.mark.parametrize("mode", ["block", "allow"])
 def test_a_slot_that_only_seems_to_have_lapsed_is_freed(box, mode):
-    def lose_renewals_replies(call):
-        if renews_slots(call):
-            box._perform(call)
-            return Reply(Outcome.UNKNOWN, {}, "lost")
-        return debits(call) and THROTTLED
-
-    script(box, answer=lose_renewals_replies, reply_seconds=lambda call: 0.002)
+    lose_renewal_replies_and_throttle_debits(box)
     with suppress(RateLimiterUnavailable):
         box.limiter(timeout=8, on_unavailable=mode).acquire("e", "r", SLOT | {"n": 1}).finish()
     box.advance(0.1)

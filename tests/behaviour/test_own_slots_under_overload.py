@@ -5,8 +5,13 @@ import asyncio
 import pytest
 
 from shardgate import AsyncRateLimiter, Limit, RateLimitExceeded
-from shardgate_core.replies import Outcome, Reply
-from tests.support.delays import THROTTLED, debits, renews_slots, script
+from tests.support.delays import (
+    THROTTLED,
+    debits,
+    lose_renewal_replies_and_throttle_debits,
+    renews_slots,
+    script,
+)
 
 SLOT = {"streams": 1}
 WITH_TOKENS = SLOT | {"n": 1}
@@ -64,13 +69,7 @@ def test_one_that_a_faster_clock_evicted_makes_no_room(box, settings, holder):
 
 
 def test_a_request_is_not_refused_for_its_own_whose_renewals_went_unanswered(box, settings):
-    def answer(call):
-        if renews_slots(call):
-            box._perform(call)
-            return Reply(Outcome.UNKNOWN, {}, "lost")
-        return debits(call) and THROTTLED
-
-    answer_with(box, answer)
+    lose_renewal_replies_and_throttle_debits(box)
     limiter = box.async_limiter(timeout=8, **settings)
 
     async def race():

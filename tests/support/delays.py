@@ -29,6 +29,16 @@ def answer_debits(box, reply):
     )
 
 
+def lose_renewal_replies_and_throttle_debits(box):
+    def answer(call):
+        if renews_slots(call):
+            box._perform(call)
+            return Reply(Outcome.UNKNOWN, {}, "lost")
+        return debits(call) and THROTTLED
+
+    script(box, answer=answer, reply_seconds=lambda call: 0.002)
+
+
 def debits(call):
     return call.operation in ("PutItem", "UpdateItem") and "/BUCKET#" in str(call.params)
 
